@@ -1,0 +1,3 @@
+from agem.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One strict config: defaults, then a preset, then a file, then overrides."""

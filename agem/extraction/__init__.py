@@ -1,0 +1,1 @@
+"""From pictures to descriptors, on the fastest path that the hardware has."""

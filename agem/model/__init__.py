@@ -1,0 +1,1 @@
+"""AGeM on ResNets and vision transformers."""
