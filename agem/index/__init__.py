@@ -1,0 +1,1 @@
+"""FAISS shards that share one trained template."""

@@ -1,0 +1,44 @@
+"""Which index type suits a collection. A new type is added to `_ladder`."""
+
+import math
+from dataclasses import dataclass
+
+from agem.config.schema import IndexConfig
+from agem.errors import UsageError
+
+EXACT = "Flat"
+_ID_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Design:
+    factory: str
+    training_vectors: int
+
+
+def choose(count: int, dimensions: int, settings: IndexConfig) -> Design:
+    """The most accurate type that fits the memory budget."""
+    if settings.factory:
+        return Design(settings.factory, 200_000)
+    budget = settings.memory_gb * 1e9 / max(count, 1)
+    if count < max(settings.exact_below, 1000) and 4 * dimensions + _ID_BYTES <= budget:
+        return Design(EXACT, 0)
+    # Each shard carries its own copy of the centroids, so their number follows the shard's size too.
+    lists = 2 ** round(math.log2(max(1, min(math.sqrt(count), settings.shard_size / 100, count / 100))))
+    for encoding, size in _ladder(dimensions):
+        if size + _ID_BYTES <= budget:
+            return Design(f"IVF{lists},{encoding}", max(40 * lists, 10_000))
+    needed = (size + _ID_BYTES) * count / 1e9
+    raise UsageError(f"index.memory_gb: {count:,} photos of {dimensions} dimensions need at least {needed:.2g} GB")
+
+
+def encoding_of(factory: str) -> str:
+    return factory.partition(",")[2] or factory
+
+
+def _ladder(dimensions: int) -> list[tuple[str, float]]:
+    """Encodings with their bytes for each vector, from the finest to the coarsest."""
+    scan = f"PQ{dimensions // 2}x4fs" if dimensions % 2 == 0 else f"PQ{dimensions}x4fs"
+    scan_bytes = dimensions / (4 if dimensions % 2 == 0 else 2)
+    refined = [(f"{scan},Refine(SQ{bits})", scan_bytes + dimensions * bits / 8) for bits in (8, 6)]
+    return [*refined, *((f"RaBitQfs{bits}", dimensions * bits / 8 + 20) for bits in (5, 4, 3, 2))]

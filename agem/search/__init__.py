@@ -1,0 +1,1 @@
+"""Querying a snapshot, and re-ranking what comes back."""

@@ -1,0 +1,1 @@
+"""Where photos come from: listings, inventories and label tables."""

@@ -1,0 +1,1 @@
+"""The store: immutable artifacts, and numbered manifests that make them visible."""

@@ -1,0 +1,1 @@
+"""Metric learning for AGeM: in full, or the head alone on cached features."""
