@@ -1,0 +1,1 @@
+"""Benchmarks, the audit of the real index, and the gate."""

@@ -1,0 +1,1 @@
+"""Operating a store between runs: status, export, verify, rollback and gc."""

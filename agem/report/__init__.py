@@ -1,0 +1,1 @@
+"""What people read: run records, the audit page, contact sheets and explanations."""
