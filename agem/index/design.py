@@ -1,6 +1,7 @@
 """Which index type suits a collection. A new type is added to `_ladder`."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from agem.config.schema import IndexConfig
@@ -27,18 +28,21 @@ def choose(count: int, dimensions: int, settings: IndexConfig) -> Design:
     lists = 2 ** round(math.log2(max(1, min(math.sqrt(count), settings.shard_size / 100, count / 100))))
     for encoding, size in _ladder(dimensions):
         if size + _ID_BYTES <= budget:
-            return Design(f"IVF{lists},{encoding}", max(40 * lists, 10_000))
+            return Design(f"RR{dimensions},IVF{lists},{encoding}", max(40 * lists, 10_000))
     needed = (size + _ID_BYTES) * count / 1e9
     raise UsageError(f"index.memory_gb: {count:,} photos of {dimensions} dimensions need at least {needed:.2g} GB")
 
 
 def encoding_of(factory: str) -> str:
-    return factory.partition(",")[2] or factory
+    return re.sub(r"IVF\d+,", "", factory)
 
 
 def _ladder(dimensions: int) -> list[tuple[str, float]]:
-    """Encodings with their bytes for each vector, from the finest to the coarsest."""
-    scan = f"PQ{dimensions // 2}x4fs" if dimensions % 2 == 0 else f"PQ{dimensions}x4fs"
-    scan_bytes = dimensions / (4 if dimensions % 2 == 0 else 2)
+    """Encodings with their bytes for each vector, from the finest to the coarsest.
+
+    Each follows a random rotation, which spreads sparse descriptors evenly over the code's bits.
+    """
+    scans = {f"PQ{dimensions // span}x4fs": dimensions / span / 2 for span in (1, 2, 4, 8) if dimensions % span == 0}
+    scan, scan_bytes = list(scans.items())[:2][-1]
     refined = [(f"{scan},Refine(SQ{bits})", scan_bytes + dimensions * bits / 8) for bits in (8, 6)]
-    return [*refined, *((f"RaBitQfs{bits}", dimensions * bits / 8 + 20) for bits in (5, 4, 3, 2))]
+    return [*refined, *scans.items()]

@@ -25,6 +25,10 @@ class Hits:
 class Shard:
     def __init__(self, index: faiss.IndexIDMap, dead: np.ndarray | None = None) -> None:
         self._owner, self._index = index, faiss.downcast_index(index.index)
+        self._transforms = []
+        if isinstance(self._index, faiss.IndexPreTransform):
+            self._transforms = [self._index.chain.at(at) for at in range(self._index.chain.size())]
+            self._index = faiss.downcast_index(self._index.index)
         self._inverted = faiss.try_extract_index_ivf(self._index)
         self.ids = faiss.vector_to_array(index.id_map)
         self.alive = np.ones(len(self.ids), bool) if dead is None else ~np.isin(self.ids, dead)
@@ -33,6 +37,8 @@ class Shard:
 
     def search(self, queries: np.ndarray, k: int, nprobe: int, complete: bool) -> tuple[np.ndarray, np.ndarray]:
         """Distances and positions. With `complete`, dig deeper until every query has its k."""
+        for transform in self._transforms:
+            queries = transform.apply(queries)
         k, total = min(k, self.size), len(self.ids)
         if self.size == total:
             distances, positions = self._search(queries, k, nprobe)
@@ -48,7 +54,10 @@ class Shard:
         return distances, positions
 
     def vectors(self, positions: np.ndarray) -> np.ndarray:
-        return self._decoder.reconstruct_batch(positions)
+        found = self._decoder.reconstruct_batch(positions)
+        for transform in reversed(self._transforms):
+            found = transform.reverse_transform(found)
+        return found
 
     @cached_property
     def _decoder(self) -> faiss.Index:
@@ -70,7 +79,7 @@ class Shard:
         elif self.most_effort > 1:
             base = faiss.SearchParametersHNSW(efSearch=max(nprobe, k))
         if isinstance(self._index, faiss.IndexRefine):
-            refined = faiss.IndexRefineSearchParameters(k_factor=min(max(3, nprobe / 8), 16), base_index_params=base)
+            refined = faiss.IndexRefineSearchParameters(k_factor=min(3 + nprobe / 12, 16), base_index_params=base)
             return self._index.search(queries, k, params=refined)
         return self._index.search(queries, k, params=base)
 

@@ -14,9 +14,9 @@ _KMEANS_ROUNDS = 10
 def train(factory: str, dimensions: int, sample: np.ndarray) -> np.ndarray:
     """A trained, empty index, serialised."""
     try:
-        index = faiss.index_factory(dimensions, factory)
+        index = _create(factory, dimensions)
         if (inverted := faiss.try_extract_index_ivf(index)) is not None:
-            inverted.cp.niter, inverted.cp.min_points_per_centroid = _KMEANS_ROUNDS, 1
+            inverted.cp.niter, inverted.cp.min_points_per_centroid, inverted.cp.spherical = _KMEANS_ROUNDS, 1, True
             if hasattr(inverted := faiss.downcast_index(inverted), "pq"):
                 inverted.pq.cp.min_points_per_centroid = 1  # FAISS would print a warning for each sub-quantiser
         if not index.is_trained:
@@ -26,6 +26,14 @@ def train(factory: str, dimensions: int, sample: np.ndarray) -> np.ndarray:
         cause = describe(error).rpartition(": ")[2]
         raise UsageError(f"index.factory: cannot train {factory} on {len(sample)} vectors: {cause}") from None
     return faiss.serialize_index(index)
+
+
+def _create(factory: str, dimensions: int) -> faiss.Index:
+    """FAISS's own parser would leave a Refine stage outside a leading rotation."""
+    inner = faiss.index_factory(dimensions, factory.removeprefix(f"RR{dimensions},"))
+    if not factory.startswith(f"RR{dimensions},"):
+        return inner
+    return faiss.IndexPreTransform(faiss.RandomRotationMatrix(dimensions, dimensions), inner)
 
 
 def fill(template: bytes, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> faiss.IndexIDMap:

@@ -55,7 +55,7 @@ class TransformerAGeM(Network):
     def __init__(self, architecture: Architecture, p: float) -> None:
         super().__init__(architecture, p)
         self.backbone = timm.create_model(
-            architecture.backbone, num_classes=0, global_pool="token", dynamic_img_size=True, weight_init="skip"
+            architecture.backbone, num_classes=0, global_pool="token", dynamic_img_size=True
         )
         self.channels = self.backbone.embed_dim
         attends, light = architecture.pooling == "attention", architecture.attention == "light"

@@ -25,6 +25,7 @@ FILES = pl.Schema({"path": pl.String, "size": pl.Int64, "key": pl.String})
 Entry = tuple[str, int, str]
 
 _CHANGE_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify", "created")
+_OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
 _HEADER_FIRST_BYTES = 64 << 20
 # Parquet holds only UTF-8, so other names are percent-encoded behind a prefix that no real path has.
 _ENCODED = "./"
@@ -123,9 +124,11 @@ class Source:
 
     def _list_remote(self) -> Listing:
         root = self.folder.root
+        # Object stores list in one sweep, and raise. fsspec walks the others, and would pass over errors.
+        options = {} if self.url.startswith(_OBJECT_STORES) else {"on_error": "raise"}
         found = {
             name.removeprefix(root).lstrip("/"): info
-            for name, info in self.folder.fs.find(root, detail=True, on_error="raise").items()
+            for name, info in self.folder.fs.find(root, detail=True, **options).items()
             if info["type"] == "file" and not name.endswith("/")
         }
         stores = tuple(path.removesuffix(STORE_MARKER) for path in found if path.endswith(f"/{STORE_MARKER}"))

@@ -1,0 +1,84 @@
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agem.config.schema import IndexConfig
+from agem.errors import UsageError
+from agem.index import building, design, recall, updating, vectors
+from agem.index.sharded import Shard, ShardedIndex
+from agem.store import compaction
+from agem.store.descriptors import DescriptorSet, write_shard
+from agem.store.files import Store
+from agem.store.manifest import Descriptors, Index
+from agem.whitening.projection import Projection
+from tests.test_whitening import unit
+
+RNG = np.random.default_rng(0)
+VECTORS = unit(RNG.normal(size=(40, 32))[RNG.integers(40, size=4000)] + RNG.normal(size=(4000, 32)))
+
+
+@pytest.mark.parametrize(
+    "factory", ["Flat", "IVF32,Flat", "RR32,IVF32,PQ16x4fs,Refine(SQ8)", "RR32,IVF32,PQ32x4fs", "HNSW16"]
+)
+@pytest.mark.parametrize("dead_share", [0, 0.5, 0.99])
+def test_deleted_entries_never_return_and_k_still_do(factory, dead_share):
+    template = vectors.train(factory, 32, VECTORS[:1000]).tobytes()
+    ids = np.arange(2000) * 7 + 3
+    dead = ids[np.random.default_rng(1).random(2000) < dead_share]
+    shards = [
+        Shard(vectors.fill(template, [(ids[part], VECTORS[:2000][part])]), dead)
+        for part in (slice(1500), slice(1500, None))
+    ]
+    index = ShardedIndex(shards, nprobe=1)
+    hits = index.search(VECTORS[:20], 100)
+    assert hits.ids.shape == (20, min(100, 2000 - len(dead)))
+    assert np.isin(hits.ids, ids).all() and not np.isin(hits.ids, dead).any()
+    assert all(len(set(row)) == len(row) for row in hits.ids.tolist())
+    assert (np.diff(hits.scores) <= 0).all()
+    assert (index.vectors(hits.positions[0]) * VECTORS[(hits.ids[0] - 3) // 7]).sum(1).min() > 0.9
+
+
+def test_the_type_follows_count_and_budget():
+    assert design.choose(5000, 512, IndexConfig()).factory == "Flat"
+    assert design.choose(10**6, 512, IndexConfig()).factory == "RR512,IVF1024,PQ256x4fs,Refine(SQ8)"
+    assert design.choose(10**6, 512, IndexConfig(memory_gb=0.3)).factory == "RR512,IVF1024,PQ512x4fs"
+    with pytest.raises(UsageError, match="need at least"):
+        design.choose(10**6, 512, IndexConfig(memory_gb=0.01))
+
+
+@pytest.mark.parametrize("memory_gb", [1, 0.00021, 0.00014])
+def test_a_built_index_fits_its_budget_and_reports_its_true_recall(tmp_path, memory_gb):
+    store, settings = (
+        Store(str(tmp_path)),
+        IndexConfig(exact_below=1000, shard_size=3000, memory_gb=memory_gb, recall=0.8),
+    )
+    wanted = pl.DataFrame({"id": range(4000), "hash": [f"{number * 7919 % 4001:032x}" for number in range(4000)]})
+    descriptors = DescriptorSet(store, Descriptors()).with_shards([write_shard(store, wanted["hash"], VECTORS)])
+    projection = Projection(VECTORS.mean(0), np.zeros(32, np.float32))
+    template = building.build_template(descriptors, projection, wanted, settings, "request")
+    plan = updating.plan(descriptors, Index(template=template), wanted, settings.shard_size)
+    built = plan.completed(
+        [building.build_shard(descriptors, projection, template, entries) for entries in plan.new_entries]
+    )
+    index = updating.tuned(store, built, settings, afresh=True)
+    assert len(index.shards) == 2 and "IVF" in template.factory
+    assert sum(shard.index.size - template.index.size for shard in index.shards) < memory_gb * 1e9 * 1.1
+
+    opened, truth = ShardedIndex.open(store, index), recall.read_truth(store, index)
+    exact = np.argsort(-truth.queries @ VECTORS.T, axis=1)[:, 1:11]
+    found = opened.search(truth.queries, 11).ids[:, 1:]
+    true_recall = np.mean([np.isin(row, right).mean() for row, right in zip(found, exact, strict=True)])
+    assert true_recall > 0.77
+    assert recall.measure(opened, truth) == pytest.approx(true_recall, abs=0.005)
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=300))
+def test_compaction_bounds_the_shards_and_the_rewriting(nights):
+    shards, rewritten = {}, 0
+    for night, arrivals in enumerate(nights):
+        merged = sum(shards.pop(name) for name in compaction.due(shards, 100_000))
+        shards[str(night)], rewritten = merged + arrivals, rewritten + merged
+    assert len(shards) <= 6 * compaction.TIER
+    assert rewritten <= 6 * sum(nights)
