@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from agem.concurrency import cpu_count
+from agem.metrics import bootstrap_interval
 
 Result = TypeVar("Result")
 
@@ -35,3 +38,10 @@ def spread(folder: Path, count: int) -> list[Path]:
     """JPEG files from all over a folder."""
     files = sorted(folder.rglob("*.jpg"))
     return files[:: max(1, len(files) // count)][:count]
+
+
+def with_interval(precisions: np.ndarray, sign: str = "") -> str:
+    """A mean over queries, in points, and half the width of its 95% bootstrap interval."""
+    scored = precisions[~np.isnan(precisions)]
+    low, high = bootstrap_interval(scored)
+    return f"{100 * scored.mean():{sign}.1f} ±{50 * (high - low):.1f}"

@@ -94,8 +94,16 @@ class Run:
 
 def uncached_task(name: str, **options: Any) -> Callable[[Callable[Arguments, Result]], Task[Arguments, Result]]:
     """What is done already is known from the store's fingerprints, not from Prefect's cache."""
-    as_task = task(name=name, cache_policy=NO_CACHE, persist_result=False, **options)
-    return lambda function: as_task(scrubbed()(function))
+
+    def decorate(function: Callable[Arguments, Result]) -> Task[Arguments, Result]:
+        @functools.wraps(function)
+        def discreet(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            with scrubbed():
+                return function(*args, **kwargs)
+
+        return task(name=name, cache_policy=NO_CACHE, persist_result=False, **options)(discreet)
+
+    return decorate
 
 
 def stage(name: str, timed_as: str | None = None) -> Callable[[Callable[Arguments, Result]], Task[Arguments, Result]]:

@@ -31,7 +31,7 @@ def train(run: Run, changes: Changes) -> Chosen:
         return Chosen(encoder=current, request=live.model_request)
     data = training.open_data(config.train, run.source) if config.train.data else None
     request = fingerprint(
-        registry.request(config.model),
+        registry.request(store, config.model),
         config.extract.model_dump(include={"size", "scales", "step"}),
         config.extract.precision == "int8",
         LOADER_VERSION,

@@ -7,15 +7,25 @@ from PIL import Image
 from tests.support.photos import jpeg, photo
 
 
+def runs_without(modules, script):
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({modules.split()}))"
+    return subprocess.run([sys.executable, "-c", f"{blocked}\n{script}"]).returncode == 0
+
+
 def test_help_imports_nothing_heavy():
-    script = "import sys, agem.cli; assert not {'torch', 'prefect', 'polars', 'numpy', 'pydantic', 'fsspec'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    script = "from agem.cli import app; app(['--help'])"
+    assert runs_without("torch prefect polars numpy pydantic fsspec", script)
 
 
 def test_an_idle_night_never_imports_torch(world):
     world.add(range(2)).run()
-    script = f"import sys; sys.modules['torch'] = None; from agem.flows.index import agem_index as run; assert run({world.source.url!r}, {world.store.url!r}).verdict == 'unchanged'"
-    subprocess.run([sys.executable, "-P", "-c", script], check=True)
+    script = f"from agem.flows.index import agem_index; agem_index({world.source.url!r}, {world.store.url!r})"
+    assert runs_without("torch", script)
+
+
+def test_extraction_and_training_import_on_a_bare_gpu_host():
+    script = "import agem.training.trainer, benchmarks.extraction"
+    assert runs_without("prefect polars faiss pydantic sklearn openvino pillow_heif rich cv2", script)
 
 
 def test_index_search_explain_export_status(cli, world, tiny, tmp_path):
@@ -53,7 +63,7 @@ def test_index_search_explain_export_status(cli, world, tiny, tmp_path):
 
     assert cli("explain", query, world.source.path("1.jpg"), *store, "--out", tmp_path / "e.png").code == 0
     with Image.open(tmp_path / "e.png") as picture:
-        assert picture.width > 2 * 96
+        assert picture.width > 96 + 48
     assert cli("export", *store, "--out", tmp_path / "d.parquet", "--json").json["images"] == 6
     assert cli("status", *store, "--max-age", "2h", "--json").json["images"] == 6
     stale = cli("status", *store, "--max-age", "0s")

@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -78,12 +76,6 @@ def test_batch_mates_do_not_matter_and_out_of_memory_halves_the_batch():
     assert sizes[:3] == [8, 4, 2]
     alone = Extractor(network, fit, Runtime("cpu", "fp32")).embed_all([photo(seed) for seed in range(8)])
     np.testing.assert_allclose(together, alone, atol=1e-5)
-
-
-def test_extraction_and_training_import_on_a_bare_host():
-    absent = ["prefect", "polars", "faiss", "pydantic", "sklearn", "openvino", "pillow_heif", "rich", "cv2"]
-    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import agem.training.trainer, agem.model.pretrained, benchmarks.extraction"
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(("runtime", "least"), [(Runtime(precision="fp32"), 0.9999), (Runtime(bulk=True), 0.999)])

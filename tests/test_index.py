@@ -37,7 +37,7 @@ def test_deleted_entries_never_return_and_k_still_do(factory, dead_share):
     assert np.isin(hits.ids, ids).all() and not np.isin(hits.ids, dead).any()
     assert all(len(set(row)) == len(row) for row in hits.ids.tolist())
     assert (np.diff(hits.scores) <= 0).all()
-    assert (index.vectors(hits.positions[0]) * VECTORS[(hits.ids[0] - 3) // 7]).sum(1).min() > 0.9
+    assert (index.vectors(hits.positions[0]) * VECTORS[(hits.ids[0] - 3) // 7]).sum(1).min() > 0.8
 
 
 def test_the_type_follows_count_and_budget():

@@ -63,9 +63,12 @@ def test_no_credential_is_written_anywhere(cli, bucket, tiny):
 
 def test_no_usage_statistics():
     pytest.importorskip("openvino")
-    script = (
-        "import os; os.environ.clear(); import agem, sys, openvino, nncf, prefect.settings, huggingface_hub.constants as hub\n"
-        "assert not [name for name, module in sys.modules.items() if module and name.startswith('openvino_telemetry')]\n"
-        "assert hub.HF_HUB_DISABLE_TELEMETRY and not prefect.settings.get_current_settings().server.analytics_enabled"
-    )
+    script = """
+import os, sys
+os.environ.clear()
+import agem, huggingface_hub.constants, nncf, openvino, prefect.settings
+assert not [name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")]
+assert huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY
+assert not prefect.settings.get_current_settings().server.analytics_enabled
+"""
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,8 @@ CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
 node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False, "gcs_server_port": int(sys.argv[1])})
+head = node | {"include_dashboard": False, "gcs_server_port": int(sys.argv[1])}
+cluster = Cluster(initialize_head=True, head_node_args=head)
 cluster.add_node(**node)
 print("ready", flush=True)
 sys.stdin.read()
@@ -29,7 +31,8 @@ def cluster(tmp_path, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", uuid.uuid4().hex)
     port = free_port()
     with subprocess.Popen(
         [sys.executable, "-c", CLUSTER, str(port)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -47,7 +50,7 @@ def test_two_nodes_equal_one_process_even_when_a_worker_is_killed(cluster, tmp_p
     remote.store = type(local.store)(f"{tmp_path}/on-ray")
 
     def kill_a_busy_worker():
-        wait_for(lambda: pending.names(remote.store, local.live.encoder.identity), "the first shard")
+        wait_for(lambda: pending.names(remote.store, local.live.encoder.identity), "the first shard", 60)
         for _ in range(5000):
             for child in head.children(recursive=True):
                 if child.is_running() and "ray::extract" in " ".join(child.cmdline()):

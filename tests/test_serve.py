@@ -1,6 +1,7 @@
 """`agem serve` and the `prefect` command, as a user runs them."""
 
 import base64
+import os
 import shlex
 import shutil
 import subprocess
@@ -85,7 +86,7 @@ def serving(world, folder, *settings):
     assert "Traceback" not in log.read_text()
 
 
-def test_the_deployment_and_the_servers_guards(world, labelled, tmp_path, monkeypatch):
+def test_the_deployment_and_the_servers_guards(world, labelled, tmp_path):
     world.add(range(4))
     with serving(world, tmp_path, "serve.watch=false", f"evaluate.datasets={labelled}") as api:
         watched = api.prefect("deployment run agem-index/nightly --watch --watch-interval 1")
@@ -134,7 +135,7 @@ def test_the_deployment_and_the_servers_guards(world, labelled, tmp_path, monkey
 
     # After a restart the schedule stands, and a photo that arrives becomes searchable unasked.
     world.add(range(1, 6))
-    with serving(world, tmp_path) as api:
+    with serving(world, tmp_path, "serve.watch=true") as api:
         again = next(each for each in api.post("deployments/filter") if each["id"] == deployment["id"])
         assert [(each["active"], each["schedule"]["cron"]) for each in again["schedules"]] == [(True, "0 2 * * *")]
         wait_for(lambda: snapshots.newest_number(world.store) == 3, "the catch-up run")
@@ -147,20 +148,18 @@ def test_prefect_yaml_with_a_process_worker(world, tmp_path):
     world.add(range(2)).run()
     world.add([2])
     shutil.copy(Path(__file__).parent.parent / "prefect.yaml", tmp_path)
-    with serving(world, tmp_path, "serve.watch=false") as api:
-        api.shell |= {"AGEM_SOURCE": world.source.url, "AGEM_STORE": world.store.url}
-        for command in (
-            "work-pool create agem --type process",
-            "--no-prompt deploy --all",
-            "deployment run agem-index/nightly",
-            "worker start --pool agem --run-once",
-        ):
-            if command.startswith("deployment"):
-                assert api.post("deployments/filter", {"work_pools": {"name": {"any_": ["agem"]}}})
-            result = api.prefect(command, cwd=tmp_path)
-            assert result.returncode == 0, result.stdout + result.stderr
-        (run,) = (run for run in api.post("flow_runs/filter") if not run["auto_scheduled"])
-        assert (run["state_type"], run["work_pool_name"]) == ("COMPLETED", "agem")
+    shell = user_environment(tmp_path) | {"AGEM_SOURCE": world.source.url, "AGEM_STORE": world.store.url}
+    api = Api(shell | {name: os.environ[name] for name in ("PREFECT_API_URL", "PREFECT_API_AUTH_STRING")})
+    for command in (
+        "work-pool create agem --type process",
+        "--no-prompt deploy --all",
+        "deployment run agem-index/nightly",
+        "worker start --pool agem --run-once",
+    ):
+        result = api.prefect(command, cwd=tmp_path)
+        assert result.returncode == 0, result.stdout + result.stderr
+    runs = api.post("flow_runs/filter", {"work_pools": {"name": {"any_": ["agem"]}}})
+    assert [run["state_type"] for run in runs if not run["auto_scheduled"]] == ["COMPLETED"]
     assert "2.jpg" in world.ids()
 
 

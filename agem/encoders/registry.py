@@ -13,8 +13,8 @@ from agem.folder import read_file
 from agem.hashing import fingerprint
 from agem.images.shapes import LOADER_VERSION, Preprocessing
 from agem.model.spec import Architecture
-from agem.store.files import Store, work_key
-from agem.store.manifest import Encoder, Model, Quantised
+from agem.store.files import LASTING, Store, work_key
+from agem.store.manifest import Encoder, Model, Quantised, Record
 
 if TYPE_CHECKING:
     from agem.model.network import Network
@@ -63,12 +63,22 @@ def lost_model(model: Model) -> AgemError:
     )
 
 
-def request(settings: ModelConfig) -> str:
-    """What a config asks for. A weights file counts by its state, so that replacing it is noticed."""
-    path = Path(settings.weights) if settings.weights and Path(settings.weights).is_absolute() else None
-    files = [] if path is None else [path, *sorted(path.glob("*"))]
-    states = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
-    return fingerprint(settings.model_dump(), states)
+class _FileState(Record):
+    files: list[tuple[str, int, int]]
+
+
+def request(store: Store, settings: ModelConfig) -> str:
+    """What a config asks for. Replacing a weights file is noticed; removing it is not, as the store has a copy."""
+    path = Path(settings.weights or "")
+    if not path.is_absolute():
+        return fingerprint(settings.model_dump())
+    files = [file for file in (path, *sorted(path.glob("*"))) if file.is_file()]
+    state = _FileState(files=[(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+    key = work_key(LASTING, "weights", settings.weights)
+    known = store.recall(key, _FileState)
+    if files and state != known:
+        store.save(f"work/{key}.json", state)
+    return fingerprint(settings.model_dump(), (state if files or not known else known).files)
 
 
 def resolve(store: Store, settings: ModelConfig) -> Model:
@@ -87,7 +97,7 @@ def resolve(store: Store, settings: ModelConfig) -> Model:
         )
         return register(store, network, weights or settings.backbone)
 
-    return store.remember(work_key("model", request(settings)), Model, fetch)
+    return store.remember(work_key("model", request(store, settings)), Model, fetch)
 
 
 def preprocessing(model: Model, settings: ExtractConfig) -> Preprocessing:

@@ -63,6 +63,8 @@ class Shard:
     def _decoder(self) -> faiss.Index:
         if self._inverted and not isinstance(self._index, faiss.IndexRefine):
             self._inverted.make_direct_map()
+            if isinstance(self._index, faiss.IndexIVFPQFastScan):
+                self._index.fine_quantizer = self._index.pq  # FAISS leaves it null on loading, and would crash
         return self._index
 
     def _search_alive(self, queries: np.ndarray, k: int, depth: int, nprobe: int) -> tuple[np.ndarray, np.ndarray]:

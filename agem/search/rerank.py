@@ -19,6 +19,7 @@ _CHANCE_INLIERS, _SURE_INLIERS = 12, 40
 def rerank(name: str, query: np.ndarray, shortlist: np.ndarray, verify: Verifier) -> tuple[np.ndarray, np.ndarray]:
     """The new order of a best-first shortlist, and the scores in that order."""
     members = np.vstack([query, shortlist])
+    members /= np.linalg.norm(members, axis=1, keepdims=True).clip(1e-9)  # decoded vectors are a little off
     cosines = members @ members.T  # the query is member 0
     if name == "geometry":
         scores = verified(cosines, verify)
