@@ -135,12 +135,9 @@ def main() -> None:
     rest = sum(seconds for stage, seconds in grown[2].items() if stage not in ("ingest", "extract"))
     growth, fastest_growing = max((full[2][stage] / small[2][stage], stage) for stage in stages if full[2][stage] > 0.5)
     print(machine(), table(("Night", "s", "Peak GB", *stages), rows), sep="\n\n")
-    print(
-        f"nothing new: {idle[0] / (listing + prefect):.2f}x listing ({listing:.1f} s) and Prefect's start-up ({prefect:.1f} s)"
-    )
-    print(
-        f"0.1% new: wrote {written:.2%} of the store; apart from listing and extraction {rest:.2f} s, {rest / full[2]['index']:.1%} of the full index stage"
-    )
+    print(f"nothing new: {idle[0] / (listing + prefect):.2f}x listing ({listing:.1f} s) and Prefect ({prefect:.1f} s)")
+    print(f"0.1% new: wrote {written:.2%} of the store")
+    print(f"0.1% new, apart from listing and extraction: {rest / full[2]['index']:.1%} of the full index stage")
     print(f"tenfold photos: {fastest_growing} grew most, {growth:.1f}x")
     print(f"search: {search:.1f} s, {search / loading:.2f}x importing torch and loading the model ({loading:.1f} s)")
 

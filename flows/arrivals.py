@@ -1,7 +1,9 @@
 """Arrival events: the trigger that they fire, and how a run learns what they announced."""
 
+import time
 from datetime import UTC, datetime, timedelta
 
+import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
@@ -15,7 +17,9 @@ from agem.tasks.report import resource_id
 
 EVENT = "agem.arrival"
 _CLOCK_SKEW = timedelta(minutes=1)
-_MOST_PAGES = 40
+_MOST_PAGES = 200
+# The server saves events in batches, so the last ones of a window take this long to show.
+_PERSISTING_SECONDS = 6
 
 
 def announce(name: str) -> None:
@@ -42,26 +46,29 @@ def announced_keys(store: Store) -> list[str] | None:
     """
     with get_client(sync_client=True) as client:
         _absorb_waiting_runs(client)
-        if (last := history.last_success(store)) is None:
+        last = history.last_success(store)
+        if last is None or _keys_since(client, last.started) is None:
             return None
-        wanted = {
-            "occurred": {"since": (last.started - _CLOCK_SKEW).isoformat()},
-            "event": {"name": [EVENT]},
-            "resource": {"id": [resource_id(deployment.name or "manual")]},
-        }
-        page, keys = client.request("POST", "/events/filter", json={"filter": wanted}).json(), set[str]()
-        for _ in range(_MOST_PAGES):
-            for event in page["events"]:
-                if datetime.fromisoformat(event["received"]) < last.started - timedelta(seconds=1) and not event[
-                    "payload"
-                ].get("keys"):
-                    continue  # the last run's own listing covered it
-                if not isinstance(announced := event["payload"].get("keys"), list):
-                    return None
+        time.sleep(_PERSISTING_SECONDS)
+        return _keys_since(client, last.started)
+
+
+def _keys_since(client: SyncPrefectClient, started: datetime) -> list[str] | None:
+    wanted = {
+        "occurred": {"since": (started - _CLOCK_SKEW).isoformat()},
+        "event": {"name": [EVENT]},
+        "resource": {"id": [resource_id(deployment.name or "manual")]},
+    }
+    page, keys = client.request("POST", "/events/filter", json={"filter": wanted}).json(), set[str]()
+    for _ in range(_MOST_PAGES):
+        for event in page["events"]:
+            if isinstance(announced := event["payload"].get("keys"), list):
                 keys.update(map(str, announced))
-            if not page["next_page"]:
-                return sorted(keys) or None
-            page = client._client.get(page["next_page"]).json()
+            elif datetime.fromisoformat(event["received"]) >= started:  # an earlier one has had its listing
+                return None
+        if not page["next_page"]:
+            return sorted(keys) or None
+        page = client.request("GET", "/events/filter/next", params=dict(httpx.URL(page["next_page"]).params)).json()
     return None
 
 

@@ -22,7 +22,6 @@ class Collection(Record):
     probes: tuple[Probe, ...]
     revised: Table | None = None
     """The delta's rows for files that the live snapshot knows: all that a refused run still applies."""
-    receipts: tuple[str, ...] = ()
     settled: bool = False
 
 
@@ -68,14 +67,14 @@ def collect(run: Run, changes: Changes, encoder: Encoder, plan: ExtractionPlan) 
 
     revised = delta.filter(pl.col("id") < base.catalogue.next_id)
     previews = [*base.probes, *(probe for receipt in receipts.values() for probe in receipt.probes)]
+    run.scratch += [*receipts, *(receipt.observations.path for receipt in receipts.values())]
     extended = catalogue.extend(store, base.catalogue, delta, rows)
     _record_unusable(run, extended)
     return Collection(
         catalogue=extended,
         descriptors=descriptors.compacted(photos["hash"], run.config.extract.shard_size).stored,
         probes=_probes(previews, photos, changes.probe_paths, run.config.evaluate.probes),
-        revised=store.put_table("plans", "revised", revised) if len(revised) and base.catalogue.parts else None,
-        receipts=tuple(receipts),
+        revised=run.put_plan("revised", revised) if len(revised) and base.catalogue.parts else None,
     )
 
 

@@ -71,10 +71,8 @@ def plan_extraction(run: Run, changes: Changes, encoder: Encoder) -> ExtractionP
     to_read = wanted.join(covered, on=FILES.names(), how="anti", maintain_order="left").with_columns(probe=is_probe)
     return ExtractionPlan(
         descriptors=stored,
-        wanted=store.put_table("plans", "wanted", wanted) if len(wanted) else None,
-        shards=tuple(
-            store.put_table("plans", "files", chunk) for chunk in to_read.iter_slices(run.config.extract.shard_size)
-        ),
+        wanted=run.put_plan("wanted", wanted) if len(wanted) else None,
+        shards=tuple(run.put_plan("files", chunk) for chunk in to_read.iter_slices(run.config.extract.shard_size)),
     )
 
 

@@ -25,8 +25,7 @@ class Changes(Record):
 @stage("ingest")
 def ingest(run: Run, keys: list[str] | None) -> Changes:
     """With `keys`, only those files are looked up, and the rest are taken to be as they were."""
-    store = run.store
-    known = catalogue.read(store, run.base.catalogue, ["id", *_FILE, "status"])
+    known = catalogue.read(run.store, run.base.catalogue, ["id", *_FILE, "status"])
     listing = _list(run, known, keys if run.base.catalogue.parts else None)
     run.record.skipped = listing.skipped
     run.record.stages["ingest"].items = len(listing.files)
@@ -44,8 +43,8 @@ def ingest(run: Run, keys: list[str] | None) -> Changes:
     candidates = listing.files.join(known.filter(~catalogue.IS_OK), on=_FILE, how="anti")["path"]
     sample = lowest_paths(candidates, 4 * run.config.evaluate.probes)
     return Changes(
-        fresh=store.put_table("plans", "fresh", fresh) if len(fresh) else None,
-        gone=store.put_table("plans", "gone", gone.select("id")) if len(gone) else None,
+        fresh=run.put_plan("fresh", fresh) if len(fresh) else None,
+        gone=run.put_plan("gone", gone.select("id")) if len(gone) else None,
         probe_paths=sorted(sample, key=names.claims_to_be_image, reverse=True)[: run.config.evaluate.probes],
     )
 

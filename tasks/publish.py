@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from agem.concurrency import ahead
 from agem.errors import GateRefused
 from agem.index import updating
 from agem.store import catalogue, snapshots
@@ -35,9 +36,8 @@ def publish(run: Run, candidate: Snapshot, collection: Collection) -> None:
             store, candidate.model_copy(update={"reason": "forced" if record.forced else "audited"}), run.parent
         )
         record.verdict, record.snapshot, record.images = "published", published.number, published.index.size
-    with suppress(Exception):  # a receipt that stays behind is harmless, and `gc` takes it
-        for name in collection.receipts:
-            store.folder.delete(name)
+    with suppress(Exception):  # what stays behind is harmless, and `gc` takes it
+        list(ahead(store.folder.delete, run.scratch, 8))
 
 
 def _apply_removals(run: Run, collection: Collection) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar, cast
 
+import polars as pl
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
@@ -16,6 +17,7 @@ from agem.report.record import RunRecord
 from agem.sources.source import Source
 from agem.store import snapshots
 from agem.store.files import Store
+from agem.store.manifest import Table
 from agem.store.salvage import salvage
 
 Arguments = ParamSpec("Arguments")
@@ -42,6 +44,7 @@ class Run:
 
     def __init__(self, source: Source, store: Store, choices: Choices, options: Options, record: RunRecord) -> None:
         self.source, self.store, self.choices, self.options, self.record = (source, store, choices, options, record)
+        self.scratch: list[str] = []
         self._attempts = 0
         self._begin()
 
@@ -59,6 +62,12 @@ class Run:
     @property
     def pinned(self) -> bool:
         return bool(self.live and self.live.pinned_to)
+
+    def put_plan(self, stem: str, frame: pl.DataFrame) -> Table:
+        """A table that passes from one task to the next, and goes when the run has published."""
+        table = self.store.put_table("plans", stem, frame)
+        self.scratch.append(table.path)
+        return table
 
     def note(self, text: str) -> None:
         if text not in self.record.notes:

@@ -39,7 +39,7 @@ def test_verify_finds_any_damage_and_the_next_run_mends_it(world, damage):
         if path := one_of_each_kind(world.live).get(kind):
             damage(world, path)
             found = verify(world.store)
-            assert not found.ok and [problem.path for problem in found.problems if problem.live] == [path]
+            assert not found.ok and [problem.path for problem in found.problems if problem.serious] == [path]
             world.run()
             assert verify(world.store).ok, kind
             assert world.ids() == ids and world.vectors().keys() == ids.keys()
@@ -67,6 +67,19 @@ def test_a_damaged_manifest_is_found_and_replaced(world):
     assert not verify(world.store).ok
     assert world.run().snapshot == 3
     assert "0.jpg" not in world.search(0)
+
+
+def test_verify_covers_caches_reports_and_the_last_manifest(world):
+    report = world.add(range(3)).run().files[0].path
+    cached = next(name for name in world.store_files() if name.startswith("cache/"))
+    for path in (report, cached):
+        flip_a_byte(world, path)
+    assert {problem.path: problem.serious for problem in verify(world.store).problems} == {cached: True, report: False}
+    world.add([3]).run()
+    assert verify(world.store).ok
+    world.store.folder.delete(snapshots.manifest_path(2))
+    assert not verify(world.store).ok
+    assert world.run().images == 4
 
 
 def test_a_newer_format_is_refused_untouched(world, cli):

@@ -50,14 +50,12 @@ class Api:
             or (run["state_type"] == "SCHEDULED" and not run["auto_scheduled"])
         ]
 
-    def announce(self, **payload):
-        event = {
-            "id": str(uuid.uuid4()),
-            "occurred": datetime.now(UTC).isoformat(),
-            "event": "agem.arrival",
-            "payload": payload,
-        }
-        self.post("events", [event | {"resource": {"prefect.resource.id": "agem.collection.nightly"}}])
+    def announce(self, *notifications):
+        event = {"event": "agem.arrival", "resource": {"prefect.resource.id": "agem.collection.nightly"}}
+        stamped = [event | {"id": str(uuid.uuid4()), "occurred": datetime.now(UTC).isoformat()} for _ in notifications]
+        self.post(
+            "events", [each | {"payload": {"keys": keys}} for each, keys in zip(stamped, notifications, strict=True)]
+        )
 
     def prefect(self, command, **options):
         return subprocess.run(
@@ -119,8 +117,7 @@ def test_the_deployment_and_the_servers_guards(world, labelled, tmp_path):
 
         # A burst of notifications makes one run, which looks only at their keys.
         world.add([4, 5, 6]).source.delete("0.jpg")
-        for keys in (["4.jpg"], ["5.jpg", "../store/x.jpg"], [world.source.url_of("0.jpg")]):
-            api.announce(keys=keys)
+        api.announce(["4.jpg"], *[["../store/x.jpg"]] * 60, ["5.jpg", world.source.url_of("0.jpg")])
         wait_for(lambda: snapshots.newest_number(world.store) == 2 and not api.busy(), "the announced run")
         assert sorted(world.ids()) == [f"{seed}.jpg" for seed in range(1, 6)]
         assert len(history.run_ids(world.store)) == 2

@@ -112,7 +112,7 @@ class Describer:
         for row, vector in extractor.embed(filter(None, ahead(decode, positions, _READERS))):
             vectors[row] = require_finite(vector, photos.files["path"][positions[row]])
             advance(1)
-        return descriptors.write_shard(self.store, pl.Series(hashes, dtype=pl.String), vectors)
+        return descriptors.write_shard(self.store, pl.Series(hashes, dtype=pl.String), vectors, "cache")
 
 
 def require_finite(vector: np.ndarray, path: str) -> np.ndarray:

@@ -41,7 +41,9 @@ def describe_views(describer: Describer, probes: Sequence[Probe]) -> np.ndarray:
         for probe in missing:
             extractor = shared_extractor(store, encoder, describer.settings, len(missing) * len(AUDIT_VIEWS))
             pictures = (load(view, encoder.preprocessing) for view in _views(describer, probe).values())
-            tables[probe] = table = descriptors.write_shard(store, list(AUDIT_VIEWS), extractor.embed_all(pictures))
+            tables[probe] = table = descriptors.write_shard(
+                store, list(AUDIT_VIEWS), extractor.embed_all(pictures), "cache"
+            )
             store.save(f"work/{keys[probe]}.json", table)
             advance(1)
     return np.concatenate([descriptors.read_shard(store, table)[1] for table in tables.values() if table])

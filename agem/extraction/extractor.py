@@ -62,9 +62,13 @@ class Extractor:
         """The unit descriptor of each loaded picture, with its key, in no fixed order."""
         arrays = ((key, np.asarray(picture)) for key, picture in pictures)
         grouped = batches.by_shape(arrays, self.batch_size)
-        finished = self._on_streams(grouped) if self._streams > 1 else self._one_batch_ahead(grouped)
+        finished: Iterator[tuple[list[Key], Tensor]]
+        if self.device.type == "cuda":
+            finished = self._one_batch_ahead(grouped)
+        else:
+            finished = self._on_streams(grouped) if self._streams > 1 else map(self._start, grouped)
         for keys, descriptors in finished:
-            yield from zip(keys, descriptors.cpu().numpy(), strict=True)
+            yield from zip(keys, descriptors.numpy().copy(), strict=True)
 
     def embed_all(self, pictures: Iterable[Image.Image]) -> np.ndarray:
         found = dict(self.embed(enumerate(pictures)))
@@ -78,13 +82,22 @@ class Extractor:
             torch.set_num_threads(threads)
 
     def _one_batch_ahead(self, grouped: Iterable[list[tuple[Key, np.ndarray]]]) -> Iterator[tuple[list[Key], Tensor]]:
-        """A GPU works through one batch while the next is stacked and copied."""
-        running: deque[tuple[list[Key], Tensor]] = deque()
-        for batch in grouped:
-            running.append(self._start(batch))
+        """A GPU works through one batch while the next is stacked and queued behind it."""
+        running: deque[tuple[list[Key], Tensor, torch.cuda.Event]] = deque()
+
+        def finish() -> tuple[list[Key], Tensor]:
+            keys, descriptors, copied = running.popleft()
+            copied.synchronize()
+            return keys, descriptors
+
+        for keys, descriptors in map(self._start, grouped):
+            # A blocking copy later on would wait for the next batch as well.
+            on_host = descriptors.to("cpu", non_blocking=True)
+            running.append((keys, on_host, torch.cuda.current_stream(self.device).record_event()))
             if len(running) > 1:
-                yield running.popleft()
-        yield from running
+                yield finish()
+        while running:
+            yield finish()
 
     def _start(self, batch: list[tuple[Key, np.ndarray]]) -> tuple[list[Key], Tensor]:
         arrays, parts = [pixels for _, pixels in batch], list[Tensor]()

@@ -49,6 +49,7 @@ class OpenVinoBody:
 def quantise(network: Network, stemmed: Sequence[Tensor]) -> Graph:
     """Calibrate int8 on the body inputs of real photos."""
     openvino = _import()
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # NNCF imports it, and it warns
     import nncf
     import rich
 

@@ -1,6 +1,5 @@
 """Deleting what no kept snapshot, trained model or unfinished work needs."""
 
-import json
 import re
 import time
 from datetime import UTC, datetime
@@ -10,11 +9,10 @@ from agem.encoders import registry
 from agem.folder import PARTIAL_PREFIX
 from agem.store import leases, snapshots
 from agem.store.files import ARTIFACT_FOLDERS, LASTING, Store
-from agem.store.manifest import Record, Snapshot, artifacts_in
+from agem.store.manifest import Record, Snapshot
 
 _HEX = "[0-9a-f]{32}"
 _ARTIFACT = re.compile(rf"[a-z]+-{_HEX}\.(parquet|faiss|safetensors|json|jpg|xml|bin)")
-_RECEIPT = re.compile(rf"(work|pending)/(?P<scope>\w+)-{_HEX}\.json")
 _LEFTOVER = re.compile(rf"\w+/{re.escape(PARTIAL_PREFIX)}{_HEX}|damage/{_HEX}\.json")
 
 
@@ -58,9 +56,9 @@ def _garbage(store: Store, keep: int) -> Collected:
         for artifact in part.artifacts()
     }
     files = [snapshots.manifest_path(number) for number in dropped]
-    for name in filter(_RECEIPT.fullmatch, sizes):
+    for name, artifacts in store.receipts().items():
         if _still_useful(store, name, kept):
-            needed |= _referenced(store, name)
+            needed |= {artifact.path for artifact in artifacts}
         else:
             files.append(name)
     files += [f"models/{model.fingerprint}.json" for model in models if model.weights.path not in needed]
@@ -83,10 +81,3 @@ def _still_useful(store: Store, receipt: str, kept: list[Snapshot]) -> bool:
     return store.folder.fs.modified(store.folder.path(receipt)) > max(
         published, default=datetime.min.replace(tzinfo=UTC)
     )
-
-
-def _referenced(store: Store, receipt: str) -> set[str]:
-    try:
-        return {artifact.path for artifact in artifacts_in(json.loads(store.folder.read(receipt)))}
-    except ValueError:
-        return set()

@@ -78,10 +78,10 @@ def report_url(store: Store, run: str) -> str:
 def write(store: Store, record: RunRecord) -> None:
     record.finished = datetime.now(UTC)
     earlier, folder = summaries(store), f"runs/{record.run}"
+    files = {"report.html": memoryview(page.render_report(record, [*earlier, RunSummary.of(record)]).encode())}
     if record.audit:
-        for name, table in zip(("metrics", "queries"), _tables(record), strict=True):
-            store.write(f"{folder}/{name}.parquet", parquet_bytes(table))
-    store.write(f"{folder}/report.html", page.render_report(record, [*earlier, RunSummary.of(record)]).encode())
+        files |= zip(("metrics.parquet", "queries.parquet"), map(parquet_bytes, _tables(record)), strict=True)
+    record.files = [store.write(f"{folder}/{name}", data) for name, data in files.items()]
     record.report = report_url(store, record.run)
     store.save(f"{folder}/record.json", record)
     ids = run_ids(store)

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from agem.encoders.training import TrainingResult
 from agem.evaluation.results import Audit, Check, Comparison
 from agem.store.catalogue import Unusable
-from agem.store.manifest import FORMAT, Record, Snapshot
+from agem.store.manifest import FORMAT, Artifact, Record, Snapshot
 from agem.store.reconcile import Difference
 
 Verdict = Literal["published", "unchanged", "refused", "failed", "trained"]
@@ -74,6 +74,8 @@ class RunRecord(BaseModel):
     versions: dict[str, str] = {}
     device: str | None = None
     report: str | None = None
+    files: list[Artifact] = []
+    """The page and the tables, for `verify`."""
 
     @classmethod
     def begin(cls, source: str) -> Self:

@@ -12,7 +12,7 @@ Verifier = Callable[[np.ndarray], np.ndarray]
 """From positions in the shortlist to the number of geometrically consistent matches with the query."""
 
 _SHRINKAGE = 20.0
-_HOP_DECAY, _HOPS, _PATH_WEIGHT = 0.95, 8, 6.0
+_HOP_DECAY, _HOPS, _PATH_WEIGHT = 0.9, 8, 6.0
 _CHANCE_INLIERS, _SURE_INLIERS = 12, 40
 
 

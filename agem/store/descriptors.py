@@ -16,9 +16,11 @@ _FULL_LOCATOR = 10_000_000
 _READERS = 4
 
 
-def write_shard(store: Store, hashes: Sequence[str] | pl.Series, vectors: np.ndarray) -> Table:
+def write_shard(
+    store: Store, hashes: Sequence[str] | pl.Series, vectors: np.ndarray, folder: str = "descriptors"
+) -> Table:
     frame = pl.DataFrame([pl.Series("hash", hashes, pl.String), pl.Series("descriptor", vectors)])
-    return store.put_table("descriptors", "shard", frame, compress=False)
+    return store.put_table(folder, "shard", frame, compress=False)
 
 
 def read_shard(store: Store, shard: Table) -> tuple[pl.Series, np.ndarray]:

@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import json
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -13,11 +15,12 @@ import platformdirs
 import polars as pl
 from pydantic import BaseModel, ValidationError
 
+from agem.concurrency import ahead
 from agem.errors import DamagedArtifact, StoreError, UsageError, describe
 from agem.folder import STORE_MARKER, Folder, retrying
 from agem.hashing import checksum, fingerprint
 from agem.privacy import redact
-from agem.store.manifest import Artifact, Record, Table
+from agem.store.manifest import Artifact, Record, Table, artifacts_in
 
 Saved = TypeVar("Saved", bound=BaseModel)
 Work = TypeVar("Work", bound=Record)
@@ -26,6 +29,7 @@ Work = TypeVar("Work", bound=Record)
 LASTING = "lasting"
 ARTIFACT_FOLDERS = (
     "audits",
+    "cache",
     "catalogue",
     "checkpoints",
     "descriptors",
@@ -35,6 +39,7 @@ ARTIFACT_FOLDERS = (
     "probes",
     "whitening",
 )
+_RECEIPT = re.compile(r"(work|pending)/\w+-[0-9a-f]{32}\.json")
 _CACHE_GRACE_SECONDS = 86_400
 
 
@@ -62,18 +67,17 @@ class Store:
                 return
         self.write(STORE_MARKER, b"This folder is an agem store.\n")
 
-    def write(self, name: str, data: bytes | memoryview) -> None:
+    def write(self, name: str, data: bytes | memoryview) -> Artifact:
         try:
             self.folder.write(name, data)
         except Exception as error:
             raise StoreError(redact(f"cannot write to the store {self.url}: {describe(error)}")) from error
+        return Artifact(path=name, size=len(data), sha256=checksum(data))
 
     def put(self, folder: str, name: str, data: bytes | memoryview) -> Artifact:
         """Store bytes under a name that no other write will ever use."""
         stem, suffix = name.split(".")
-        path = f"{folder}/{stem}-{uuid.uuid4().hex}.{suffix}"
-        self.write(path, data)
-        return Artifact(path=path, size=len(data), sha256=checksum(data))
+        return self.write(f"{folder}/{stem}-{uuid.uuid4().hex}.{suffix}", data)
 
     def put_table(self, folder: str, stem: str, frame: pl.DataFrame, *, compress: bool = True) -> Table:
         artifact = self.put(folder, f"{stem}.parquet", parquet_bytes(frame, compress=compress))
@@ -157,6 +161,18 @@ class Store:
     def recall(self, key: str, kind: type[Work]) -> Work | None:
         work = self.load(f"work/{key}.json", kind)
         return work if work and not self.lost(work.artifacts()) else None
+
+    def receipts(self) -> dict[str, list[Artifact]]:
+        """Every receipt of finished work, with the artifacts that it names."""
+
+        def named(receipt: str) -> list[Artifact]:
+            try:
+                return list(artifacts_in(json.loads(self.folder.read(receipt))))
+            except (FileNotFoundError, ValueError):
+                return []
+
+        names = list(filter(_RECEIPT.fullmatch, self.folder.sizes("work") | self.folder.sizes("pending")))
+        return dict(zip(names, ahead(named, names, 8), strict=True))
 
     def remember(self, key: str, kind: type[Work], build: Callable[[], Work]) -> Work:
         """Do a piece of work once. Its receipt is written last, so a killed run leaves none."""
