@@ -1,6 +1,6 @@
 """Index build and search beside autofaiss, which runs from an environment of its own.
 
-python -m venv autofaiss && autofaiss/bin/pip install autofaiss 'pyarrow<16'
+python -m venv autofaiss && autofaiss/bin/pip install autofaiss 'pyarrow<16' faiss-cpu==1.11.0
 python -m benchmarks.index vectors.npy autofaiss/bin/python
 """
 

@@ -1,5 +1,6 @@
 """The private server's process. Arguments: a listening socket and, if it is temporary, its home."""
 
+import gc
 import os
 import shutil
 import socket
@@ -19,6 +20,7 @@ from agem.folder import Folder
 
 def main(descriptor: str, temporary_home: str | None = None) -> None:
     server: uvicorn.Server | None = None
+    gc.set_threshold(100_000)  # start-up makes many objects and little garbage
 
     def stop_with_parent() -> None:
         while os.read(0, 1024):  # returns nothing once the parent has closed the pipe, or been killed

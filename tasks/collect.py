@@ -65,7 +65,7 @@ def collect(run: Run, changes: Changes, encoder: Encoder, plan: ExtractionPlan) 
         path, reason = rows.select("path", "reason").row(0)
         raise AgemError(f"none of the {len(rows):,} files in {run.source.url} is a usable photo ({path}: {reason})")
 
-    revised = delta.filter(pl.col("id") < base.catalogue.next_id)
+    revised = delta.filter(pl.col("id") < base.catalogue.next_id, ~_IS_UNREAD)
     previews = [*base.probes, *(probe for receipt in receipts.values() for probe in receipt.probes)]
     run.scratch += [*receipts, *(receipt.observations.path for receipt in receipts.values())]
     extended = catalogue.extend(store, base.catalogue, delta, rows)
@@ -110,5 +110,6 @@ def _probes(previews: list[Probe], photos: pl.DataFrame, paths: list[str] | None
 
 
 def _record_unusable(run: Run, stored: Catalogue) -> None:
-    run.record.quarantined, run.record.unusable = (stored.quarantined, catalogue.unusable(run.store, stored)[:_LISTED])
+    run.record.quarantined = stored.quarantined
+    run.record.unusable = catalogue.unusable(run.store, stored)[:_LISTED]
     run.record.skipped += stored.skipped

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs as it runs, so that `--help` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -21,6 +23,9 @@ for commands in (running.app, looking.app, operating.app):
 
 
 def main() -> None:
+    # torch and Prefect make a million lasting objects. Sweeping them costs most of a second, at start and at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="agem")
     except Exception as error:

@@ -51,6 +51,7 @@ class Store:
     def __init__(self, url: str) -> None:
         self.folder = Folder(url)
         self.url = self.folder.url
+        self._checked: set[Artifact] = set()
         self._cache = Folder(str(cache_folder() / "stores" / fingerprint(self.url)))
 
     def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
@@ -98,7 +99,9 @@ class Store:
     def local_file(self, artifact: Artifact) -> Path:
         """A checked file on this machine, for memory mapping. Remote artifacts are cached."""
         if self.folder.is_local:
-            self.check(artifact)
+            if artifact not in self._checked:
+                self.check(artifact)
+                self._checked.add(artifact)
             return Path(self.folder.path(artifact.path))
         try:
             self.check(artifact, self._cache)
