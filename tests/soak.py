@@ -142,14 +142,16 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="on each file system")
-    kills = parser.parse_args().kills
+    parser.add_argument("--on", nargs="+", choices=["local", "s3"], default=["local", "s3"])
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, s3_server() as bucket, server.for_one_run():
         from tests.support.photos import tiny_settings, write_tiny_weights
         from tests.support.world import World
 
         settings = tiny_settings(write_tiny_weights(Path(folder) / "tiny.safetensors"))
-        for name, root in {"local": folder, "s3": bucket}.items():
-            print(name, kill_runs(World(f"{root}/kills", settings), kills), flush=True)
+        for name in options.on:
+            root = bucket if name == "s3" else folder
+            print(name, kill_runs(World(f"{root}/kills", settings), options.kills), flush=True)
             print(name, fail_writes(World(f"{root}/faults", settings)), flush=True)
 
 

@@ -30,7 +30,7 @@ from agem.training.validation import query_precisions
 
 _DEFAULT_SIZE = 512
 _SHAPE_STEP = 32
-_TUPLES_AT_ONCE = {"head": 32, "cpu": 1, "cuda": 8}
+_TUPLES_AT_ONCE = {"head": 32, "cpu": 2, "cuda": 8}
 
 
 class Trainer:
