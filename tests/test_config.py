@@ -95,6 +95,7 @@ def test_bad_settings_are_named(override, message):
     [
         (b"gate: {}\ngate: {}\n", "line 2: gate is given twice"),
         (b"- a\n", "must hold sections"),
+        (b"", "must hold sections"),
         ("a: b".encode("utf-16"), "not UTF-8"),
         (b"a:\n\tb: c", "line 2"),
     ],

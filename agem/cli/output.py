@@ -13,7 +13,8 @@ _LOG_EVERY_SECONDS = 30
 
 
 def say(text: str, *, aside: bool = False) -> None:
-    print(printable(text), file=sys.stderr if aside else sys.stdout, flush=True)
+    stream = sys.stderr if aside else sys.stdout
+    print(printable(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
 
 
 def fail(text: str) -> None:

@@ -118,7 +118,7 @@ def _load(text: str, origin: str) -> Any:
 
 
 def _parse(text: str, origin: str) -> Settings:
-    settings = _load(text, origin) or {}
+    settings = _load(text, origin)
     if not isinstance(settings, dict):
         raise UsageError(f"bad config: {origin} must hold sections, such as `model:`")
     return {section: values for section, values in settings.items() if values is not None}
