@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 NEW_EACH_NIGHT, SHARD = 4, 2
+_ROUND = 10
 
 
 class Nights:
@@ -52,7 +53,7 @@ class Nights:
         stop, seen = threading.Event(), []
 
         def read():
-            while not stop.wait(0.3 if seen else 0):
+            while not stop.wait(1 if seen else 0):
                 try:
                     seen.append(set(self.world.search(0, k=100)))
                 except Exception as error:
@@ -138,11 +139,13 @@ def fail_writes(world, stride=1):
 
 def main():
     from agem.flows import server
+    from agem.folder import Folder
     from tests.support.servers import s3_server
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="on each file system")
     parser.add_argument("--on", nargs="+", choices=["local", "s3"], default=["local", "s3"])
+    parser.add_argument("--no-faults", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, s3_server() as bucket, server.for_one_run():
         from tests.support.photos import tiny_settings, write_tiny_weights
@@ -151,8 +154,13 @@ def main():
         settings = tiny_settings(write_tiny_weights(Path(folder) / "tiny.safetensors"))
         for name in options.on:
             root = bucket if name == "s3" else folder
-            print(name, kill_runs(World(f"{root}/kills", settings), options.kills), flush=True)
-            print(name, fail_writes(World(f"{root}/faults", settings)), flush=True)
+            # In rounds on fresh stores: the S3 server slows down as a bucket fills.
+            for start in range(0, options.kills, _ROUND):
+                kills = min(_ROUND, options.kills - start)
+                print(name, kill_runs(World(f"{root}/kills{start}", settings), kills, seed=start), flush=True)
+                Folder(root).fs.rm(Folder(root).path(f"kills{start}"), recursive=True)
+            if not options.no_faults:
+                print(name, fail_writes(World(f"{root}/faults", settings)), flush=True)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,8 @@ def facts(record: RunRecord) -> list[tuple[str, str]]:
                 f"{gain} ({altered}) in {len(training.epochs) - 1} epochs; model {training.model.fingerprint[:12]}",
             )
         )
+        if losses := [epoch.loss for epoch in training.epochs if epoch.loss is not None]:
+            rows.append(("Loss", f"{losses[0]:.3f} in the first epoch, {losses[-1]:.3f} in the last"))
         rows += [("Warning", finding) for finding in training.findings]
     if adoption := record.adoption:
         outcome = "adopted" if adoption.adopted else "turned down"
