@@ -21,10 +21,8 @@ def headline(record: RunRecord) -> str:
 
 
 def line(record: RunRecord) -> str:
-    detail = f" ({record.error})" if record.error else ""
-    return printable(
-        f"{headline(record)}{detail}; {record.images:,} photos, {duration(record.seconds)}. Report: {record.report}"
-    )
+    cause, photos = f" ({record.error})" if record.error else "", f"; {record.images:,} photos" if record.images else ""
+    return printable(f"{headline(record)}{cause}{photos}; {duration(record.seconds)}. Report: {record.report}")
 
 
 def facts(record: RunRecord) -> list[tuple[str, str]]:
