@@ -6,9 +6,10 @@ import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageOps, PngImagePlugin
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin, WebPImagePlugin
 
 from agem.errors import BadImage, NotAnImage, UsageError
+from agem.images import loader
 from agem.images.loader import load, load_measured, open_image, upright_size
 from agem.images.shapes import Preprocessing
 from tests.support.photos import encoded, photo
@@ -60,7 +61,7 @@ def test_orientation(kind, orientation):
     upright, data = ImageOps.exif_transpose(tagged), encoded(PICTURE, kind, exif=exif.tobytes())
     picture, size = load_measured(data, FIT)
     assert error(picture, upright) < 5
-    assert size == upright_size(open_image(data)) == upright.size
+    assert size == upright_size(data) == upright.size
 
 
 def test_benchmarks_ignore_orientation():
@@ -116,6 +117,21 @@ def test_fast_decoding_matches_a_full_one(kind, box):
     assert error(picture, region.resize(picture.size, Image.Resampling.LANCZOS)) < 2
 
 
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize(
+    "options", [{}, {"lossless": True}, {"save_all": True, "append_images": [photo(2, (120, 80))]}]
+)
+def test_the_decoder_for_large_webps_gives_pillows_picture(monkeypatch, mode, options):
+    picture, exif = PICTURE.convert(mode), Image.Exif()
+    picture.paste((0,) * len(mode), (0, 0, 30, 30))
+    exif[0x0112] = 6
+    data = encoded(picture, "WEBP", exif=exif.tobytes(), **options)
+    expected = load(data, FIT)
+    monkeypatch.setattr(loader, "_LARGE_WEBP_PIXELS", 0)
+    monkeypatch.setattr(WebPImagePlugin.WebPImageFile, "load", None)
+    assert expected.size == (80, 120) and error(load(data, FIT), expected) == 0
+
+
 def test_a_callers_image_is_left_alone(tmp_path):
     photo(3, (2000, 1500)).save(tmp_path / "big.jpg")
     with Image.open(tmp_path / "big.jpg") as image:
@@ -142,6 +158,9 @@ def test_limits_and_other_files():
     with pytest.raises(BadImage, match="20000 x 20000 pixels is over the limit"):
         open_image(png_header(20_000, 20_000))
     assert open_image(png_header(44_000, 5_000)).size == (44_000, 5_000)
+    small, large = struct.pack(">II", 80, 120), struct.pack(">II", 11_000, 11_000)
+    with pytest.raises(BadImage, match="over the limit of 110,000,000"):
+        open_image(encoded(PICTURE, "JPEG2000").replace(b"ihdr" + small, b"ihdr" + large))
     with pytest.raises(NotAnImage):
         load(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", FIT)
     with pytest.raises(UsageError, match="holds no part"):

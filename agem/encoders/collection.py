@@ -16,7 +16,7 @@ from agem.encoders.cached import require_finite
 from agem.encoders.loading import on_idle_device, shared_extractor
 from agem.errors import BadImage, NotAnImage, ReadError
 from agem.hashing import content_hash
-from agem.images.loader import load, load_measured, open_image, to_jpeg, upright_size
+from agem.images.loader import load, load_measured, to_jpeg, upright_size
 from agem.images.views import PREVIEW
 from agem.sources import names
 from agem.sources.source import Source
@@ -123,7 +123,7 @@ class Reader:
                 content = content_hash(data)
                 with self._decoders:
                     if content in self.known:
-                        seen.width, seen.height = upright_size(open_image(data))
+                        seen.width, seen.height = upright_size(data)
                     else:
                         picture, (seen.width, seen.height) = load_measured(data, self.encoder.preprocessing)
                     preview = to_jpeg(load(data, PREVIEW), 92) if is_probe else None

@@ -4,10 +4,11 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import IO
 
+import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from agem.concurrency import Budget
@@ -16,11 +17,13 @@ from agem.images.colour import flatten, to_srgb, white_level
 from agem.images.shapes import Box, Preprocessing, Size
 
 MAX_PIXELS = 300_000_000
+MAX_JPEG2000_PIXELS = 110_000_000  # its decoder takes 19 bytes for each
 MAX_BYTES = 1 << 30
 # Pillow knows more, but some run other programs (EPS) or take any bytes for a picture (TGA).
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP", "JPEG2000", "PPM", "ICO")
 
 _STRIP_PIXELS = 4_000_000
+_LARGE_WEBP_PIXELS = 25_000_000
 _decoded_pixels = Budget(100_000_000)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -47,8 +50,9 @@ def open_image(source: bytes | IO[bytes]) -> Image.Image:
         source = io.BytesIO(source)
     with _decoding():
         image = Image.open(source, formats=_formats())
-    if image.width * image.height > MAX_PIXELS:
-        raise BadImage(f"{image.width} x {image.height} pixels is over the limit of {MAX_PIXELS:,}")
+    limit = MAX_JPEG2000_PIXELS if image.format == "JPEG2000" else MAX_PIXELS
+    if image.width * image.height > limit:
+        raise BadImage(f"{image.width} x {image.height} pixels is over the limit of {limit:,}")
     return image
 
 
@@ -73,6 +77,8 @@ def load_measured(
         drafted = isinstance(source, bytes) and image.draft(None, _at_least(stored, zoom))
         shrink = round(stored[0] / drafted[1][2]) if drafted else 1
         with _decoded_pixels.hold(_decoding_cost(image, stored)):
+            if isinstance(source, bytes) and image.format == "WEBP" and math.prod(stored) > _LARGE_WEBP_PIXELS:
+                image = _decoded_webp(source, image)
             image.load()
             stored = stored if drafted else image.size  # TIFF turns itself upright as it loads
             turn = None if as_stored else _TURNS.get(_orientation(image))
@@ -85,9 +91,11 @@ def load_measured(
     return to_srgb(_resized(image, whole, fit, box), profile), whole
 
 
-def upright_size(image: Image.Image) -> Size:
-    """From the header alone."""
-    turn = None if image.format == "TIFF" else _TURNS.get(_orientation(image))
+def upright_size(data: bytes) -> Size:
+    """From the header alone, except that a PNG's orientation may follow its pixels."""
+    image = open_image(data)
+    with _decoded_pixels.hold(math.prod(image.size) if image.format == "PNG" else 0), closing(image):
+        turn = None if image.format == "TIFF" else _TURNS.get(_orientation(image))
     return image.size if turn is None else _turned(image.size, turn)
 
 
@@ -132,6 +140,19 @@ def _reduced(image: Image.Image, factor: int) -> Image.Image:
         result.paste(strip, (0, top // factor))
     assert result
     return result
+
+
+def _decoded_webp(data: bytes, header: Image.Image) -> Image.Image:
+    """The same pixels in half the memory: Pillow decodes every WebP as an animation, on four canvases."""
+    import cv2
+
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise BadImage("cannot be decoded: broken WebP data")
+    cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGBA if pixels.shape[2] == 4 else cv2.COLOR_BGR2RGB, dst=pixels)
+    image = Image.fromarray(pixels)
+    image.info = header.info
+    return image
 
 
 def _decoding_cost(image: Image.Image, stored: Size) -> int:
