@@ -1,3 +1,4 @@
+import faiss
 import numpy as np
 import polars as pl
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from agem.config.schema import IndexConfig
 from agem.errors import UsageError
-from agem.index import building, design, recall, updating, vectors
+from agem.index import building, bulk, design, recall, updating, vectors
 from agem.index.sharded import Shard, ShardedIndex
 from agem.store import compaction
 from agem.store.descriptors import DescriptorSet, write_shard
@@ -40,6 +41,38 @@ def test_deleted_entries_never_return_and_k_still_do(factory, dead_share):
     assert (index.vectors(hits.positions[0]) * VECTORS[(hits.ids[0] - 3) // 7]).sum(1).min() > 0.8
 
 
+@pytest.mark.parametrize("lists", [32, 300])
+@pytest.mark.parametrize("shared", [0, 1, 30], ids=["spread", "leaning", "near-copies"])
+def test_bulk_filling_gives_the_index_that_faiss_would(lists, shared):
+    data = unit(VECTORS + shared * VECTORS[0])
+    template = vectors.train(f"RR32,IVF{lists},PQ16x4fs,Refine(SQ8)", 32, data).tobytes()
+    blocks = [(np.arange(4000)[at : at + 1500] * 3, data[at : at + 1500]) for at in range(0, 4000, 1500)]
+    built = [fill(template, blocks, vectors.ExactNeighbours(data[:5], 3)) for fill in (vectors.fill, bulk.fill)]
+    stored = [faiss.deserialize_index(faiss.serialize_index(index)) for index in built]
+    theirs, ours = (ShardedIndex([Shard(index)], nprobe=2) for index in stored)
+
+    errors = [np.linalg.norm(index.vectors(np.arange(4000)) - data, axis=1).mean() for index in (theirs, ours)]
+    assert errors[1] < 1.1 * errors[0]
+    assert ours.live_positions().equals(theirs.live_positions())
+    # The lists alone, with no refinement to hide a wrong list or code.
+    scans = [faiss.extract_index_ivf(index) for index in stored]
+    rotated = faiss.downcast_index(stored[0].index).chain.at(0).apply(data)
+    found = [(scan.search(rotated, 1)[1][:, 0] == np.arange(4000)).mean() for scan in scans]
+    assert found[1] > 0.98 * found[0] > 0.5
+
+
+@pytest.mark.parametrize("shared", [0, 1, 30], ids=["spread", "leaning", "near-copies"])
+def test_bulk_filling_misses_no_exact_neighbour(monkeypatch, shared):
+    monkeypatch.setattr(vectors, "_MOST_CONTENDERS", 0.5)
+    data = unit(VECTORS + shared * VECTORS[0])
+    template, exact = vectors.train("RR32,IVF8,PQ16x4fs,Refine(SQ8)", 32, data), vectors.ExactNeighbours(data[:300], 8)
+    bulk.fill(template.tobytes(), [(np.arange(at, at + 100), data[at : at + 100]) for at in range(0, 4000, 100)], exact)
+    scores, ids = exact.result()
+    cosines = data[:300].astype(float) @ data.T
+    np.testing.assert_allclose(scores, -np.sort(-cosines)[:, :8], atol=2e-6)
+    np.testing.assert_allclose(scores, np.take_along_axis(cosines, ids, 1), atol=2e-6)
+
+
 def test_the_type_follows_count_and_budget():
     assert design.choose(5000, 512, IndexConfig()).factory == "Flat"
     assert design.choose(10**6, 512, IndexConfig()).factory == "RR512,IVF1024,PQ256x4fs,Refine(SQ8)"
@@ -49,7 +82,8 @@ def test_the_type_follows_count_and_budget():
 
 
 @pytest.mark.parametrize("memory_gb", [1, 0.00021, 0.00014])
-def test_a_built_index_fits_its_budget_and_reports_its_true_recall(tmp_path, memory_gb):
+def test_a_built_index_fits_its_budget_and_reports_its_true_recall(tmp_path, monkeypatch, memory_gb):
+    monkeypatch.setattr(building, "BULK_ROWS", 2000)  # one of the two shards
     store, settings = (
         Store(str(tmp_path)),
         IndexConfig(exact_below=1000, shard_size=3000, memory_gb=memory_gb, recall=0.8),

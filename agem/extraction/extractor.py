@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from agem.concurrency import ahead, cpu_count
+from agem.concurrency import cpu_count
 from agem.extraction import batches, hardware
 from agem.extraction.openvino_body import Graph, OpenVinoBody, quantise
 from agem.images.shapes import Preprocessing
@@ -65,21 +65,16 @@ class Extractor:
         finished: Iterator[tuple[list[Key], Tensor]]
         if self.device.type == "cuda":
             finished = self._one_batch_ahead(grouped)
+        elif self._streams > 1:
+            finished = hardware.one_core_each(self._start, grouped, self._streams)
         else:
-            finished = self._on_streams(grouped) if self._streams > 1 else map(self._start, grouped)
+            finished = map(self._start, grouped)
         for keys, descriptors in finished:
             yield from zip(keys, descriptors.numpy().copy(), strict=True)
 
     def embed_all(self, pictures: Iterable[Image.Image]) -> np.ndarray:
         found = dict(self.embed(enumerate(pictures)))
         return np.stack([found[position] for position in range(len(found))])
-
-    def _on_streams(self, grouped: Iterable[list[tuple[Key, np.ndarray]]]) -> Iterator[tuple[list[Key], Tensor]]:
-        threads = torch.get_num_threads()
-        try:
-            yield from ahead(self._start, grouped, self._streams, lambda: torch.set_num_threads(1))
-        finally:
-            torch.set_num_threads(threads)
 
     def _one_batch_ahead(self, grouped: Iterable[list[tuple[Key, np.ndarray]]]) -> Iterator[tuple[list[Key], Tensor]]:
         """A GPU works through one batch while the next is stacked and queued behind it."""

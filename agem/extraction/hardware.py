@@ -1,9 +1,11 @@
-"""The choice of device and number format."""
+"""The choice of device, number format and threads."""
 
 import importlib.util
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
+from agem.concurrency import Item, Result, ahead
 from agem.errors import UsageError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,7 +33,20 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
         return _DTYPES[precision]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if cpu_has_bf16() else torch.float32
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def one_core_each(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
+    """`ahead`, with torch on one thread in each worker: no core ever waits for another."""
+    threads = torch.get_num_threads()
+    try:
+        yield from ahead(function, items, workers, lambda: torch.set_num_threads(1))
+    finally:
+        torch.set_num_threads(threads)
 
 
 def has_openvino() -> bool:

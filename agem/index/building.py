@@ -1,6 +1,6 @@
 """Templates and shards, built from the store's descriptors and written back to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import faiss
 import numpy as np
@@ -9,14 +9,15 @@ import polars as pl
 from agem import progress
 from agem.config.schema import IndexConfig
 from agem.hashing import fingerprint
-from agem.index import design, recall, vectors
+from agem.index import design, gpu, recall, vectors
 from agem.store.descriptors import DescriptorSet
 from agem.store.files import work_key
 from agem.store.manifest import IndexShard, Table, Template
 from agem.whitening.projection import Projection
 
+BULK_ROWS = 200_000
 _QUERIES = 600
-_BLOCK = 16_384
+_BLOCK = 4096
 
 
 def template_request(whitening: str, settings: IndexConfig) -> str:
@@ -64,13 +65,12 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
                 broken = ~np.isfinite(raw.sum(1))
                 raw[broken], non_finite = 0, non_finite + int(broken.sum())
                 sums.append(raw.sum(0))
-                whitened = projection.apply(raw)
-                exact.add(ids, whitened)
-                yield ids, whitened
+                yield ids, projection.apply(raw)
                 advance(len(ids))
 
         with progress.track("Indexing", entries.rows) as advance:
-            index = vectors.fill(store.get(template.index), blocks())
+            fill = _fastest_fill(template.factory, projection.dimensions, entries.rows)
+            index = fill(store.get(template.index), blocks(), exact)
         scores, ids = exact.result()
         queries = np.repeat(np.arange(len(ids), dtype=np.uint32), ids.shape[1])
         neighbours = pl.DataFrame({"query": queries, "id": ids.ravel(), "score": scores.ravel()}).filter(
@@ -85,6 +85,17 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
         )
 
     return store.remember(work_key("index", template.fingerprint, entries.sha256), IndexShard, build)
+
+
+def _fastest_fill(factory: str, dimensions: int, rows: int) -> Callable[..., faiss.IndexIDMap]:
+    if rows >= BULK_ROWS and design.is_finest(factory, dimensions) and not gpu.usable():
+        from agem.extraction.hardware import cpu_has_bf16  # on use: torch takes seconds to import
+
+        if cpu_has_bf16():
+            from agem.index import bulk
+
+            return bulk.fill
+    return vectors.fill
 
 
 def _in_blocks(stream: Iterator[tuple[pl.DataFrame, np.ndarray]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

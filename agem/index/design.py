@@ -37,6 +37,12 @@ def encoding_of(factory: str) -> str:
     return re.sub(r"IVF\d+,", "", factory)
 
 
+def is_finest(factory: str, dimensions: int) -> bool:
+    """Whether this is the default type, with whole bytes of two-dimensional sub-quantisers."""
+    pattern = rf"RR{dimensions},IVF\d+,PQ{dimensions // 2}x4fs,Refine\(SQ8\)"
+    return dimensions % 4 == 0 and bool(re.fullmatch(pattern, factory))
+
+
 def _ladder(dimensions: int) -> list[tuple[str, float]]:
     """Encodings with their bytes for each vector, from the finest to the coarsest.
 

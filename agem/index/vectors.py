@@ -1,5 +1,6 @@
 """FAISS indexes from arrays. Vectors are unit length, so L2 distance ranks as cosine does."""
 
+import threading
 from collections.abc import Iterable
 
 import faiss
@@ -9,6 +10,7 @@ from agem.errors import UsageError, describe
 from agem.index import gpu
 
 _KMEANS_ROUNDS = 10
+_MOST_CONTENDERS = 0.005
 
 
 def train(factory: str, dimensions: int, sample: np.ndarray) -> np.ndarray:
@@ -36,31 +38,60 @@ def _create(factory: str, dimensions: int) -> faiss.Index:
     return faiss.IndexPreTransform(faiss.RandomRotationMatrix(dimensions, dimensions), inner)
 
 
-def fill(template: bytes, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> faiss.IndexIDMap:
+def fill(
+    template: bytes, blocks: Iterable[tuple[np.ndarray, np.ndarray]], exact: "ExactNeighbours | None" = None
+) -> faiss.IndexIDMap:
     """A copy of the template that holds blocks of (ids, vectors). Nothing is ever removed from it."""
     inner = faiss.deserialize_index(np.frombuffer(template, np.uint8))
     index = faiss.IndexIDMap(inner)
     with gpu.assisting(inner):
         for ids, vectors in blocks:
             index.add_with_ids(vectors, ids)
+            if exact:
+                exact.add(ids, vectors)
     return index
 
 
 class ExactNeighbours:
-    """The running exact top results of fixed queries, over blocks of vectors."""
+    """The running exact top results of fixed queries, over blocks of vectors from any thread."""
 
     def __init__(self, queries: np.ndarray, depth: int) -> None:
-        self._queries, self._heap = queries, faiss.ResultHeap(len(queries), depth)
-        self._depth = depth
+        self.queries, self._depth, self._lock = np.ascontiguousarray(queries, np.float32), depth, threading.Lock()
+        self._heap = faiss.ResultHeap(len(queries), depth)
 
-    def add(self, ids: np.ndarray, vectors: np.ndarray) -> None:
-        distances, positions = faiss.knn(self._queries, vectors, min(self._depth, len(ids)))
-        self._heap.add_result(distances, ids[positions])
+    @property
+    def bars(self) -> np.ndarray:
+        """The cosine that a vector must beat, for each query."""
+        with self._lock:
+            return to_cosine(self._heap.D.max(1))
+
+    def add(self, ids: np.ndarray, vectors: np.ndarray, contenders: np.ndarray | None = None) -> None:
+        """`contenders` (vectors x queries) may rule out pairs that are known to miss the bar."""
+        if contenders is None or np.count_nonzero(contenders) > _MOST_CONTENDERS * contenders.size:
+            distances, positions = faiss.knn(self.queries, vectors, min(self._depth, len(ids)))
+        else:
+            distances, positions = self._distances_of(
+                vectors, *np.divmod(np.flatnonzero(contenders), len(self.queries))
+            )
+        with self._lock:
+            self._heap.add_result(distances, ids[positions])
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         """Cosines and ids; -1 pads the ids."""
         self._heap.finalize()
         return to_cosine(self._heap.D), self._heap.I
+
+    def _distances_of(self, vectors: np.ndarray, rows: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Some pairs, laid out as a search's results."""
+        order = np.argsort(queries)
+        rows, queries = rows[order], queries[order]
+        columns = np.arange(len(queries)) - np.searchsorted(queries, queries)
+        positions = np.full((len(self.queries), columns.max(initial=0) + 1), -1)
+        positions[queries, columns] = rows
+        distances = np.full(positions.shape, np.inf, np.float32)
+        arrays = (distances, self.queries, np.ascontiguousarray(vectors, np.float32), positions)
+        faiss.fvec_L2sqr_by_idx(*map(faiss.swig_ptr, arrays), vectors.shape[1], *positions.shape)
+        return np.where(positions < 0, np.inf, distances), positions
 
 
 def to_cosine(squared_distances: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ def render(photos: Photos, view: View, fit: Preprocessing, recipe: Recipe) -> Im
     return views.light(picture, rng, recipe.jitter)
 
 
-class Describer:
+class FullDescriber:
     """Runs the whole network. Views of one shape share a forward pass."""
 
     batch_size = 8
@@ -94,7 +94,7 @@ class Describer:
         return self.network.body(self.network.stem(inputs[0]))
 
 
-class HeadDescriber(Describer):
+class HeadDescriber(FullDescriber):
     """Runs the backbone once for each view, keeps its features on disk, and then runs only the head."""
 
     batch_size = 16

@@ -22,7 +22,7 @@ from agem.images.shapes import Preprocessing
 from agem.model.network import Network
 from agem.training import mining
 from agem.training.data import Split
-from agem.training.describers import ALTERED, PLAIN, Describer, HeadDescriber, View, render
+from agem.training.describers import ALTERED, PLAIN, FullDescriber, HeadDescriber, View, render
 from agem.training.history import Epoch
 from agem.training.losses import tuple_loss
 from agem.training.recipe import Recipe
@@ -46,7 +46,7 @@ class Trainer:
         self.network = network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.fit = replace(served, size=recipe.size or min(_DEFAULT_SIZE, served.size), scales=(1.0,), step=_SHAPE_STEP)
         dtype = hardware.choose_dtype("auto" if recipe.mixed_precision else "fp32", self.device)
-        self.describer = (HeadDescriber if self.head_only else Describer)(
+        self.describer = (HeadDescriber if self.head_only else FullDescriber)(
             network, split.photos, self.fit, recipe, dtype
         )
         self.optimiser = torch.optim.Adam(self._parameter_groups(), fused=True)
