@@ -6,6 +6,7 @@ python -m benchmarks.index vectors.npy autofaiss/bin/python
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from pathlib import Path
 import faiss
 import numpy as np
 import polars as pl
+import torch  # noqa: F401  (neither side's imports are timed)
 
 from agem.config.schema import IndexConfig
 from agem.hashing import fingerprint
@@ -41,9 +43,8 @@ def build(descriptors: DescriptorSet, wanted: pl.DataFrame, dimensions: int, set
     """What the index stage does, from Parquet shards to tuned FAISS shards."""
     projection = Projection(np.zeros(dimensions, np.float32), np.zeros(dimensions, np.float32))
     template = building.build_template(descriptors, projection, wanted, settings, fingerprint(settings.model_dump()))
-    plan = updating.plan(descriptors, Index(template=template), wanted, settings.shard_size)
-    shards = [building.build_shard(descriptors, projection, template, entries) for entries in plan.new_entries]
-    return updating.tuned(descriptors.store, plan.completed(shards), settings, afresh=True)
+    index = updating.update(descriptors, projection, Index(template=template), wanted, settings.shard_size)
+    return updating.tuned(descriptors.store, index, settings, afresh=True)
 
 
 def main() -> None:
@@ -78,6 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "npy").mkdir()
         np.save(f"{folder}/npy/0.npy", vectors)
+        os.sync()
         limit = {"max_index_memory_usage": f"{options.megabytes}M"} if options.megabytes else {}
         command = [options.python, "-c", _AUTOFAISS, folder, json.dumps(limit)]
         their_seconds = float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1])
@@ -101,6 +103,7 @@ def main() -> None:
         ]
         descriptors = DescriptorSet(store, Descriptors()).with_shards(shards)
         settings = IndexConfig(memory_gb=1.25 * their_size / 1e9)
+        os.sync()  # the inputs' write-back is no part of either build
         our_seconds, index = timed(lambda: build(descriptors, wanted, vectors.shape[1], settings))
         ours = ShardedIndex.open(store, index)
 

@@ -92,10 +92,7 @@ def test_a_built_index_fits_its_budget_and_reports_its_true_recall(tmp_path, mon
     descriptors = DescriptorSet(store, Descriptors()).with_shards([write_shard(store, wanted["hash"], VECTORS)])
     projection = Projection(VECTORS.mean(0), np.zeros(32, np.float32))
     template = building.build_template(descriptors, projection, wanted, settings, "request")
-    plan = updating.plan(descriptors, Index(template=template), wanted, settings.shard_size)
-    built = plan.completed(
-        [building.build_shard(descriptors, projection, template, entries) for entries in plan.new_entries]
-    )
+    built = updating.update(descriptors, projection, Index(template=template), wanted, settings.shard_size)
     index = updating.tuned(store, built, settings, afresh=True)
     assert len(index.shards) == 2 and "IVF" in template.factory
     assert sum(shard.index.size - template.index.size for shard in index.shards) < memory_gb * 1e9 * 1.1

@@ -17,7 +17,6 @@ from agem.whitening.projection import Projection
 
 BULK_ROWS = 200_000
 _QUERIES = 600
-_BLOCK = 4096
 
 
 def template_request(whitening: str, settings: IndexConfig) -> str:
@@ -35,9 +34,7 @@ def build_template(
         whitened = np.nan_to_num(projection.apply(descriptors.gather(sample["hash"])))
         held_out = min(len(sample), _QUERIES) if chosen.factory == design.EXACT else min(_QUERIES, 1 + len(sample) // 4)
         training = whitened[held_out:] if held_out < len(sample) else whitened
-        trained = store.put(
-            "index", "template.faiss", vectors.train(chosen.factory, projection.dimensions, training).data
-        )
+        trained = store.put("index", "template.faiss", vectors.train(chosen.factory, projection.dimensions, training))
         queries = pl.DataFrame({"id": sample["id"][:held_out], "vector": whitened[:held_out]})
         return Template(
             fingerprint=fingerprint(request, trained.sha256, sample[:held_out].rows()),
@@ -57,11 +54,12 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
 
     def build() -> IndexShard:
         exact = vectors.ExactNeighbours(store.table(template.queries)["vector"].to_numpy(), recall.DEPTH)
+        fill, block_rows = _fastest_fill(template.factory, projection.dimensions, entries.rows)
         sums, non_finite = [], 0
 
-        def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        def blocks() -> Iterator[vectors.Block]:
             nonlocal non_finite
-            for ids, raw in _in_blocks(descriptors.stream(store.table(entries))):
+            for ids, raw in _in_blocks(descriptors.stream(store.table(entries)), block_rows):
                 broken = ~np.isfinite(raw.sum(1))
                 raw[broken], non_finite = 0, non_finite + int(broken.sum())
                 sums.append(raw.sum(0))
@@ -69,7 +67,6 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
                 advance(len(ids))
 
         with progress.track("Indexing", entries.rows) as advance:
-            fill = _fastest_fill(template.factory, projection.dimensions, entries.rows)
             index = fill(store.get(template.index), blocks(), exact)
         scores, ids = exact.result()
         queries = np.repeat(np.arange(len(ids), dtype=np.uint32), ids.shape[1])
@@ -77,7 +74,7 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
             pl.col("id") >= 0
         )
         return IndexShard(
-            index=store.put("index", "shard.faiss", faiss.serialize_index(index).data),
+            index=store.put("index", "shard.faiss", vectors.serialised(index)),
             entries=entries,
             neighbours=store.put_table("index", "neighbours", neighbours),
             mean=store.put_table("index", "mean", pl.DataFrame({"mean": np.sum(sums, axis=0) / entries.rows})),
@@ -87,24 +84,24 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
     return store.remember(work_key("index", template.fingerprint, entries.sha256), IndexShard, build)
 
 
-def _fastest_fill(factory: str, dimensions: int, rows: int) -> Callable[..., faiss.IndexIDMap]:
+def _fastest_fill(factory: str, dimensions: int, rows: int) -> tuple[Callable[..., faiss.IndexIDMap], int]:
+    """With the least rows that it should get at once."""
     if rows >= BULK_ROWS and design.is_finest(factory, dimensions) and not gpu.usable():
         from agem.extraction.hardware import cpu_has_bf16  # on use: torch takes seconds to import
 
         if cpu_has_bf16():
             from agem.index import bulk
 
-            return bulk.fill
-    return vectors.fill
+            return bulk.fill, 512  # small products stay in the cache
+    return vectors.fill, 16_384  # fast-scan lists are repacked at each addition
 
 
-def _in_blocks(stream: Iterator[tuple[pl.DataFrame, np.ndarray]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Fast-scan lists are repacked at each addition, so few large ones beat many small ones."""
+def _in_blocks(stream: Iterator[tuple[pl.DataFrame, np.ndarray]], rows: int) -> Iterator[vectors.Block]:
     ids, raw = [], []
     for group, block in stream:
         ids.append(group["id"].to_numpy())
         raw.append(block)
-        if sum(map(len, ids)) >= _BLOCK:
+        if sum(map(len, ids)) >= rows:
             yield np.concatenate(ids), np.concatenate(raw)
             ids, raw = [], []
     if ids:

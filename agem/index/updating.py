@@ -3,12 +3,13 @@
 import polars as pl
 
 from agem.config.schema import IndexConfig
-from agem.index import design, recall
+from agem.index import building, design, recall
 from agem.index.sharded import ShardedIndex
 from agem.store import compaction
 from agem.store.descriptors import DescriptorSet
 from agem.store.files import Store
 from agem.store.manifest import Index, IndexShard, Record, Table, Template
+from agem.whitening.projection import Projection
 
 RETRAIN_GROWTH = 4
 _ENTRIES = pl.Schema({"id": pl.Int64, "hash": pl.String, "shard": pl.String})
@@ -65,6 +66,16 @@ def plan(descriptors: DescriptorSet, index: Index, wanted: pl.DataFrame, shard_s
         store.put_table("index", "entries", chunk.select("id", "hash")) for chunk in ordered.iter_slices(shard_size)
     )
     return IndexPlan(kept=_with_tombstones(store, kept, entries), new_entries=tuple(tables))
+
+
+def update(
+    descriptors: DescriptorSet, projection: Projection, index: Index, wanted: pl.DataFrame, shard_size: int
+) -> Index:
+    """Plan and build in one process. The flow makes a task of each shard instead."""
+    planned = plan(descriptors, index, wanted, shard_size)
+    return planned.completed(
+        [building.build_shard(descriptors, projection, index.template, entries) for entries in planned.new_entries]
+    )
 
 
 def tuned(store: Store, index: Index, settings: IndexConfig, *, afresh: bool) -> Index:

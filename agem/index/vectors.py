@@ -1,5 +1,6 @@
 """FAISS indexes from arrays. Vectors are unit length, so L2 distance ranks as cosine does."""
 
+import io
 import threading
 from collections.abc import Iterable
 
@@ -9,11 +10,14 @@ import numpy as np
 from agem.errors import UsageError, describe
 from agem.index import gpu
 
-_KMEANS_ROUNDS = 10
+Block = tuple[np.ndarray, np.ndarray]
+"""Ids and their vectors."""
+
+_KMEANS_ROUNDS = 6  # more did not raise recall
 _MOST_CONTENDERS = 0.005
 
 
-def train(factory: str, dimensions: int, sample: np.ndarray) -> np.ndarray:
+def train(factory: str, dimensions: int, sample: np.ndarray) -> memoryview:
     """A trained, empty index, serialised."""
     try:
         index = _create(factory, dimensions)
@@ -27,7 +31,7 @@ def train(factory: str, dimensions: int, sample: np.ndarray) -> np.ndarray:
     except RuntimeError as error:
         cause = describe(error).rpartition(": ")[2]
         raise UsageError(f"index.factory: cannot train {factory} on {len(sample)} vectors: {cause}") from None
-    return faiss.serialize_index(index)
+    return serialised(index)
 
 
 def _create(factory: str, dimensions: int) -> faiss.Index:
@@ -38,10 +42,8 @@ def _create(factory: str, dimensions: int) -> faiss.Index:
     return faiss.IndexPreTransform(faiss.RandomRotationMatrix(dimensions, dimensions), inner)
 
 
-def fill(
-    template: bytes, blocks: Iterable[tuple[np.ndarray, np.ndarray]], exact: "ExactNeighbours | None" = None
-) -> faiss.IndexIDMap:
-    """A copy of the template that holds blocks of (ids, vectors). Nothing is ever removed from it."""
+def fill(template: bytes, blocks: Iterable[Block], exact: "ExactNeighbours | None" = None) -> faiss.IndexIDMap:
+    """A copy of the template that holds the blocks, which `exact` sees too. Nothing is ever removed from it."""
     inner = faiss.deserialize_index(np.frombuffer(template, np.uint8))
     index = faiss.IndexIDMap(inner)
     with gpu.assisting(inner):
@@ -50,6 +52,13 @@ def fill(
             if exact:
                 exact.add(ids, vectors)
     return index
+
+
+def serialised(index: faiss.Index) -> memoryview:
+    """In one buffer: `faiss.serialize_index` holds a shard up to three times."""
+    buffer = io.BytesIO()
+    faiss.write_index(index, faiss.PyCallbackIOWriter(buffer.write))
+    return buffer.getbuffer()
 
 
 class ExactNeighbours:

@@ -3,7 +3,7 @@
 from agem.config.loading import validate
 from agem.config.schema import PINNED_SECTIONS
 from agem.errors import AgemError
-from agem.index import building, updating
+from agem.index import updating
 from agem.store import catalogue, leases, snapshots
 from agem.store.descriptors import DescriptorSet
 from agem.store.files import Store
@@ -21,12 +21,7 @@ def rollback(store: Store, number: int | None = None) -> Snapshot:
         stored = live.descriptors if live.encoder.identity == target.encoder.identity else target.descriptors
         descriptors, photos = (DescriptorSet(store, stored), catalogue.photos(store, live.catalogue, ["id", "hash"]))
         described = photos.join(descriptors.locator, on="hash", how="semi")
-        plan = updating.plan(descriptors, target.index, described, validate(target.config).index.shard_size)
-        projection = Projection.read(store, target.whitening)
-        shards = [
-            building.build_shard(descriptors, projection, target.index.template, entries)
-            for entries in plan.new_entries
-        ]
+        projection, shard_size = Projection.read(store, target.whitening), validate(target.config).index.shard_size
         update = {
             "reason": "rollback",
             "pinned_to": target.pinned_to or target.number,
@@ -34,7 +29,7 @@ def rollback(store: Store, number: int | None = None) -> Snapshot:
             "config": live.config | {name: target.config[name] for name in PINNED_SECTIONS},
             "catalogue": live.catalogue,
             "descriptors": stored,
-            "index": plan.completed(shards),
+            "index": updating.update(descriptors, projection, target.index, described, shard_size),
             "probes": live.probes,
         }
         return snapshots.commit(store, target.model_copy(update=update), live.number)

@@ -51,8 +51,8 @@ class DescriptorSet:
 
         def fetch(group: pl.DataFrame) -> tuple[pl.DataFrame, np.ndarray]:
             hashes, vectors = read_shard(self.store, self._shards[group["shard"][0]])
-            positions = group.join(hashes.to_frame().with_row_index("at"), on="hash", maintain_order="left")
-            return group, vectors[positions["at"].to_numpy()]
+            positions = dict(zip(hashes.to_list(), range(len(hashes)), strict=True))
+            return group, vectors[[positions[content] for content in group["hash"].to_list()]]
 
         return ahead(fetch, rows.partition_by("shard"), _READERS)
 
