@@ -1,16 +1,19 @@
 """Index build and search beside autofaiss, which runs from an environment of its own.
 
-python -m venv autofaiss && autofaiss/bin/pip install autofaiss 'pyarrow<16' faiss-cpu==1.11.0
+python -m venv autofaiss && autofaiss/bin/pip install autofaiss 'pyarrow<16'
 python -m benchmarks.index vectors.npy autofaiss/bin/python
 """
 
 import argparse
+import bisect
 import json
+import math
 import os
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import faiss
 import numpy as np
@@ -39,12 +42,86 @@ print(time.perf_counter() - started)
 """
 
 
+Search = Callable[[np.ndarray, int | None], np.ndarray]
+"""The ids of each query's ten results, at an effort or as the index was built."""
+
+
+class Built(NamedTuple):
+    name: str
+    seconds: float
+    size: int
+    search: Search
+
+
 def build(descriptors: DescriptorSet, wanted: pl.DataFrame, dimensions: int, settings: IndexConfig) -> Index:
     """What the index stage does, from Parquet shards to tuned FAISS shards."""
     projection = Projection(np.zeros(dimensions, np.float32), np.zeros(dimensions, np.float32))
     template = building.build_template(descriptors, projection, wanted, settings, fingerprint(settings.model_dump()))
     index = updating.update(descriptors, projection, Index(template=template), wanted, settings.shard_size)
     return updating.tuned(descriptors.store, index, settings, afresh=True)
+
+
+class Queries:
+    def __init__(self, queries: np.ndarray, vectors: np.ndarray) -> None:
+        self.vectors, self._truth = queries, faiss.knn(queries, vectors, 10)[1]
+
+    def measure(self, search: Search, effort: int | None = None) -> tuple[float, float]:
+        """Recall@10, and queries per second."""
+        seconds, found = min((timed(lambda: search(self.vectors, effort)) for _ in range(2)), key=lambda pair: pair[0])
+        recall = np.mean([np.isin(row, right).mean() for row, right in zip(found, self._truth, strict=True)])
+        return float(recall), len(found) / seconds
+
+    def tuned_to(self, target: float, search: Search) -> tuple[float, float]:
+        """At the least effort that reaches the recall."""
+        at = bisect.bisect_left(_EFFORTS[:-1], target, key=lambda effort: self.measure(search, effort)[0])
+        return self.measure(search, _EFFORTS[at])
+
+
+def build_theirs(python: str, folder: str, vectors: np.ndarray, megabytes: int | None) -> Built:
+    Path(folder, "npy").mkdir()
+    np.save(f"{folder}/npy/0.npy", vectors)
+    os.sync()  # the input's write-back is no part of the build
+    command = [
+        python,
+        "-c",
+        _AUTOFAISS,
+        folder,
+        json.dumps({"max_index_memory_usage": f"{megabytes}M"} if megabytes else {}),
+    ]
+    seconds = float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1])
+    file, facts = Path(folder, "autofaiss.index"), json.loads(Path(folder, "autofaiss.json").read_text())
+    index, kind = faiss.read_index(str(file)), facts["index_key"]
+
+    def search(queries: np.ndarray, effort: int | None) -> np.ndarray:
+        knobs = facts["index_param"]
+        if effort:
+            knobs = f"nprobe={effort}" if "IVF" in kind else f"efSearch={effort}"
+            knobs += f",quantizer_efSearch={2 * effort}" if "_HNSW" in kind else ""
+        faiss.ParameterSpace().set_index_parameters(index, knobs)
+        return index.search(queries, 10)[1]
+
+    return Built(f"autofaiss: {kind}", seconds, file.stat().st_size, search)
+
+
+def store_vectors(store: Store, vectors: np.ndarray) -> tuple[DescriptorSet, pl.DataFrame]:
+    wanted = pl.DataFrame({"id": range(len(vectors)), "hash": [fingerprint(row) for row in range(len(vectors))]})
+    shards = [
+        write_shard(store, wanted["hash"][at : at + 1024], np.array(vectors[at : at + 1024]))
+        for at in range(0, len(vectors), 1024)
+    ]
+    return DescriptorSet(store, Descriptors()).with_shards(shards), wanted
+
+
+def build_ours(descriptors: DescriptorSet, wanted: pl.DataFrame, dimensions: int, settings: IndexConfig) -> Built:
+    seconds, index = timed(lambda: build(descriptors, wanted, dimensions, settings))
+    opened = ShardedIndex.open(descriptors.store, index)
+
+    def search(queries: np.ndarray, effort: int | None) -> np.ndarray:
+        opened.nprobe = effort or index.nprobe
+        return opened.search(queries, 10).ids
+
+    name = f"agem, for recall {settings.recall}: {index.template.factory.partition(',')[2]}"
+    return Built(name, seconds, sum(shard.index.size for shard in index.shards), search)
 
 
 def main() -> None:
@@ -55,98 +132,21 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, help="autofaiss's size limit, in place of its default")
     options = parser.parse_args()
     everything = np.load(options.vectors, mmap_mode="r")
-    vectors, queries = everything[: options.count], np.array(everything[-_QUERIES:])
-    truth = faiss.knn(queries, vectors, 10)[1]
-
-    def measure(search: Callable[[], np.ndarray]) -> tuple[float, float]:
-        seconds, found = min((timed(search) for _ in range(2)), key=lambda pair: pair[0])
-        return float(np.mean([np.isin(row, right).mean() for row, right in zip(found, truth, strict=True)])), len(
-            queries
-        ) / seconds
-
-    def tuned_to(target: float, search_with: Callable[[int], np.ndarray]) -> tuple[float, float]:
-        """The least effort that reaches the recall, found by bisection."""
-        low, high = 0, len(_EFFORTS) - 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (
-                (low, middle)
-                if measure(lambda at=middle: search_with(_EFFORTS[at]))[0] >= target
-                else (middle + 1, high)
-            )
-        return measure(lambda: search_with(_EFFORTS[low]))
-
+    vectors = everything[: options.count]
+    queries = Queries(np.array(everything[-_QUERIES:]), vectors)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "npy").mkdir()
-        np.save(f"{folder}/npy/0.npy", vectors)
-        os.sync()
-        limit = {"max_index_memory_usage": f"{options.megabytes}M"} if options.megabytes else {}
-        command = [options.python, "-c", _AUTOFAISS, folder, json.dumps(limit)]
-        their_seconds = float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1])
-        theirs, their_size = (
-            faiss.read_index(f"{folder}/autofaiss.index"),
-            Path(folder, "autofaiss.index").stat().st_size,
-        )
-        their_key = json.loads(Path(folder, "autofaiss.json").read_text())["index_key"]
-        as_built = measure(lambda: theirs.search(queries, 10)[1])
-
-        def search_theirs(effort: int) -> np.ndarray:
-            knobs = f"nprobe={effort},quantizer_efSearch={2 * effort}" if "IVF" in their_key else f"efSearch={effort}"
-            faiss.ParameterSpace().set_index_parameters(theirs, knobs)
-            return theirs.search(queries, 10)[1]
-
-        store = Store(f"{folder}/store")
-        wanted = pl.DataFrame({"id": range(len(vectors)), "hash": [fingerprint(row) for row in range(len(vectors))]})
-        shards = [
-            write_shard(store, wanted["hash"][at : at + 1024], np.array(vectors[at : at + 1024]))
-            for at in range(0, len(vectors), 1024)
-        ]
-        descriptors = DescriptorSet(store, Descriptors()).with_shards(shards)
-        settings = IndexConfig(memory_gb=1.25 * their_size / 1e9)
-        os.sync()  # the inputs' write-back is no part of either build
-        our_seconds, index = timed(lambda: build(descriptors, wanted, vectors.shape[1], settings))
-        ours = ShardedIndex.open(store, index)
-
-        def search_ours(effort: int) -> np.ndarray:
-            ours.nprobe = effort
-            return ours.search(queries, 10).ids
-
-        builds = [
-            (f"autofaiss, {their_key}", their_seconds, their_size, as_built, search_theirs),
-            (
-                f"agem, {index.template.factory}",
-                our_seconds,
-                sum(shard.index.size for shard in index.shards),
-                measure(lambda: search_ours(index.nprobe)),
-                search_ours,
-            ),
-        ]
-        targets = sorted({round(as_built[0] - 0.005, 3), *([0.95] if as_built[0] > 0.96 else [])})
-        rows = [
-            (
-                name,
-                f"{seconds:.0f}",
-                f"{size / 1e6:.0f}",
-                *(
-                    f"{rate:,.0f} at {recall:.3f}"
-                    for recall, rate in [built, *(tuned_to(target, search) for target in targets)]
-                ),
-            )
-            for name, seconds, size, built, search in builds
-        ]
+        theirs = build_theirs(options.python, folder, vectors, options.megabytes)
+        their_recall = math.floor(1000 * queries.measure(theirs.search)[0]) / 1000
+        targets = sorted({min(IndexConfig().recall, their_recall), their_recall})
+        stored, budget = store_vectors(Store(f"{folder}/store"), vectors), 1.25 * theirs.size / 1e9
+        ours = [build_ours(*stored, vectors.shape[1], IndexConfig(memory_gb=budget, recall=each)) for each in targets]
+        rows = []
+        for built in (theirs, *ours):
+            speeds = [queries.measure(built.search), *(queries.tuned_to(target, built.search) for target in targets)]
+            cells = (f"{rate:,.0f}/s at {recall:.3f}" for recall, rate in speeds)
+            rows.append((built.name, f"{built.seconds:.1f} s", f"{built.size / 1e6:,.0f} MB", *cells))
     print(f"{len(vectors):,} x {vectors.shape[1]}, {machine()}")
-    print(
-        table(
-            (
-                "Index",
-                "Build, s",
-                "MB",
-                "Queries/s at recall@10, as built",
-                *(f"Tuned to {target}" for target in targets),
-            ),
-            rows,
-        )
-    )
+    print(table(("Index", "Build", "Size", "As built", *(f"Tuned to {target}" for target in targets)), rows))
 
 
 if __name__ == "__main__":

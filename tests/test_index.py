@@ -73,10 +73,14 @@ def test_bulk_filling_misses_no_exact_neighbour(monkeypatch, shared):
     np.testing.assert_allclose(scores, np.take_along_axis(cosines, ids, 1), atol=2e-6)
 
 
-def test_the_type_follows_count_and_budget():
+def test_the_type_follows_count_budget_and_recall():
     assert design.choose(5000, 512, IndexConfig()).factory == "Flat"
     assert design.choose(10**6, 512, IndexConfig()).factory == "RR512,IVF1024,PQ256x4fs,Refine(SQ8)"
     assert design.choose(10**6, 512, IndexConfig(memory_gb=0.3)).factory == "RR512,IVF1024,PQ512x4fs"
+    assert design.choose(10**6, 512, IndexConfig(recall=0.995)).factory.endswith("Refine(SQfp16)")
+    assert design.choose(10**6, 512, IndexConfig(recall=0.995, memory_gb=1)).factory.endswith("Refine(SQ8)")
+    requests = [building.template_request("w", IndexConfig(recall=recall)) for recall in (0.9, 0.95, 0.995)]
+    assert requests[0] == requests[1] != requests[2]
     with pytest.raises(UsageError, match="need at least"):
         design.choose(10**6, 512, IndexConfig(memory_gb=0.01))
 

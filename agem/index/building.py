@@ -20,7 +20,8 @@ _QUERIES = 600
 
 
 def template_request(whitening: str, settings: IndexConfig) -> str:
-    return fingerprint(whitening, settings.model_dump(include={"memory_gb", "exact_below", "factory", "shard_size"}))
+    shaping = settings.model_dump(include={"memory_gb", "exact_below", "factory", "shard_size"})
+    return fingerprint(whitening, shaping | ({"floats": True} if design.needs_floats(settings) else {}))
 
 
 def build_template(
@@ -86,7 +87,7 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
 
 def _fastest_fill(factory: str, dimensions: int, rows: int) -> tuple[Callable[..., faiss.IndexIDMap], int]:
     """With the least rows that it should get at once."""
-    if rows >= BULK_ROWS and design.is_finest(factory, dimensions) and not gpu.usable():
+    if rows >= BULK_ROWS and design.is_usual(factory, dimensions) and not gpu.usable():
         from agem.extraction.hardware import cpu_has_bf16  # on use: torch takes seconds to import
 
         if cpu_has_bf16():

@@ -16,7 +16,7 @@ DEPTH = 32
 _TIE = 1e-5
 # Among near-copies, which ten come first is noise.
 _COPY, _COPY_TIE = 0.98, 0.01
-_SAFETY = 0.005
+_SAFETY = 0.1  # of the misses that the target allows
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,12 @@ def tune(index: ShardedIndex, truth: Truth, target: float, start: int = 1) -> in
     """The least nprobe from `start` that reaches the target or, failing that, nearly the best there is."""
     most = max((shard.most_effort for shard in index.shards), default=1)
     reached: dict[int, float] = {}
+    margin = _SAFETY * (1 - target)
     index.nprobe = min(start, most)
     while True:
         reached[index.nprobe] = measure(index, truth) if most > 1 else 1.0
-        if reached[index.nprobe] >= min(1.0, target + _SAFETY):
+        if reached[index.nprobe] >= target + margin:
             return index.nprobe
         if index.nprobe == most:
-            return min(nprobe for nprobe, recall in reached.items() if recall >= max(reached.values()) - _SAFETY)
+            return min(nprobe for nprobe, recall in reached.items() if recall >= max(reached.values()) - margin)
         index.nprobe = min(most, max(index.nprobe + 1, round(index.nprobe * 1.25)))
