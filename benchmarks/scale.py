@@ -1,4 +1,4 @@
-"""Whole nights at scale, through the command line.
+"""Whole nights at scale, through the command line, and then every other command.
 
 Extraction is left out: the source is empty files, and finished shards of real vectors (from
 benchmarks.vectors) are put in the store for them. Only the audit's probes are real photos.
@@ -6,8 +6,6 @@ benchmarks.vectors) are put in the store for them. Only the audit's probes are r
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -23,6 +21,7 @@ from agem.sources.source import Source, lowest_paths
 from agem.store import catalogue, pending
 from agem.store.descriptors import write_shard
 from agem.store.files import Store
+from benchmarks.commands import python, time_commands
 from benchmarks.common import machine, spread, table, timed
 
 SETTINGS = ["model.backbone=resnet18", "model.pooling=gem", "extract.size=512", "extract.scales=1"]
@@ -39,20 +38,6 @@ with torch.device("meta"):
 weights = safetensors.torch.load_file(sys.argv[1])
 model.load_state_dict({name.removeprefix("backbone."): value for name, value in weights.items()}, False, assign=True)
 """
-
-
-def python(*arguments: str) -> tuple[float, float]:
-    """Seconds, and the peak resident memory in GB."""
-
-    def run() -> float:
-        process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            sys.exit(f"failed: {arguments}")
-        return usage.ru_maxrss / 1e6
-
-    return timed(run)
 
 
 class Collection:
@@ -104,10 +89,10 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("--count", type=int, default=1_000_000)
     options = parser.parse_args()
-    photos, count, nights = spread(options.photos, 16), options.count, {}
+    photos, count, nights, collections = spread(options.photos, 16), options.count, {}, {}
     with tempfile.TemporaryDirectory() as scratch:
-        for size in (count // 10, count):
-            collection = Collection(Path(scratch, str(size)), options.vectors, photos)
+        for size in (count // 1000, count // 10, count):
+            collections[size] = collection = Collection(Path(scratch, str(size)), options.vectors, photos)
             collection.grow(size)
             os.sync()
             nights[f"build, {size:,}"] = collection.night()
@@ -125,13 +110,17 @@ def main() -> None:
         search = min(
             python("-m", "agem", "search", str(photos[0]), "--store", collection.store.url)[0] for _ in range(2)
         )
+        for size in (count // 1000, count // 10):  # so that each has a snapshot to roll back to
+            collections[size].grow(size // 1000)
+            collections[size].night()
+        commands = {size: time_commands(each.store.url, photos) for size, each in collections.items()}
 
     stages = list(nights["nothing new"][2])
     rows = [
         (name, f"{seconds:.1f}", f"{memory:.1f}", *(f"{times[stage]:.2f}" for stage in stages))
         for name, (seconds, memory, times) in nights.items()
     ]
-    small, full, idle, grown = nights.values()
+    _, small, full, idle, grown = nights.values()
     rest = sum(seconds for stage, seconds in grown[2].items() if stage not in ("ingest", "extract"))
     growth, fastest_growing = max((full[2][stage] / small[2][stage], stage) for stage in stages if full[2][stage] > 0.5)
     print(machine(), table(("Night", "s", "Peak GB", *stages), rows), sep="\n\n")
@@ -140,6 +129,8 @@ def main() -> None:
     print(f"0.1% new, apart from listing and extraction: {rest / full[2]['index']:.1%} of the full index stage")
     print(f"tenfold photos: {fastest_growing} grew most, {growth:.1f}x")
     print(f"search: {search:.1f} s, {search / loading:.2f}x importing torch and loading the model ({loading:.1f} s)")
+    timings = [(f"`{name}`", *(f"{each[name]:.2g}" for each in commands.values())) for name in commands[count]]
+    print(table(("Seconds", *(f"{size:,} photos" for size in commands)), timings))
 
 
 if __name__ == "__main__":
