@@ -1,4 +1,6 @@
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -159,9 +161,30 @@ def test_limits_and_other_files():
         open_image(png_header(20_000, 20_000))
     assert open_image(png_header(44_000, 5_000)).size == (44_000, 5_000)
     small, large = struct.pack(">II", 80, 120), struct.pack(">II", 11_000, 11_000)
-    with pytest.raises(BadImage, match="over the limit of 110,000,000"):
+    with pytest.raises(BadImage, match="over the limit of 105,000,000"):
         open_image(encoded(PICTURE, "JPEG2000").replace(b"ihdr" + small, b"ihdr" + large))
     with pytest.raises(NotAnImage):
         load(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", FIT)
     with pytest.raises(UsageError, match="holds no part"):
         load(PICTURE, FIT, (200, 0, 300, 50))
+
+
+_READ_ON_THREADS = """
+import sys, threading, psutil
+from agem.images.loader import load
+from agem.images.shapes import Preprocessing
+data, turn, all_done, kept = open(sys.argv[1], "rb").read(), threading.Lock(), threading.Barrier(6), []
+def read():
+    with turn:
+        kept.append((load(data, Preprocessing(322)), psutil.Process().memory_info().rss))
+    all_done.wait()
+threads = [threading.Thread(target=read) for _ in range(6)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(kept[-1][1] - kept[0][1])
+"""
+
+
+def test_a_large_pictures_memory_is_given_back(tmp_path):
+    PICTURE.resize((10_000, 5_000), Image.Resampling.NEAREST).save(tmp_path / "large.png", compress_level=1)
+    growth = subprocess.check_output([sys.executable, "-c", _READ_ON_THREADS, tmp_path / "large.png"])
+    assert int(growth) < 2 * 200e6  # two such pictures, after five more were read

@@ -1,8 +1,8 @@
 """Looking for the collection's own photos from altered views: an mAP that needs no labels."""
 
 import random
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 import polars as pl
@@ -79,6 +79,12 @@ def search_views(
     precisions = np.array(
         [_precision([content for content, _ in row], probe.hash) for row, probe in zip(ranked, targets, strict=True)]
     )
+    previews = {probe.hash: probe.preview for probe in probes}
+
+    @cache  # the same few photos tend to be the wrong results of many views
+    def shown(content: str, path: str) -> Image:
+        return load(describer.store.get(previews[content]) if content in previews else source.read(path), examples.FIT)
+
     worst = []
     for at in np.argsort(precisions, kind="stable")[: examples.ROWS].tolist():
         if precisions[at] < 1:
@@ -86,9 +92,7 @@ def search_views(
             name = photos.filter(pl.col("hash") == probe.hash)["path"][0]
             results = []
             for content, path in ranked[at][: examples.RESULTS]:
-                preview = next((known.preview for known in probes if known.hash == content), None)
-                read = partial(describer.store.get, preview) if preview else partial(source.read, path)
-                results.append(examples.thumbnail(path, partial(_small, read), content == probe.hash))
+                results.append(examples.thumbnail(path, partial(shown, content, path), content == probe.hash))
                 if content == probe.hash:
                     break
             query = examples.thumbnail(f"{name} ({view})", partial(_views(describer, probe).get, view))
@@ -104,10 +108,6 @@ def rank_views_exactly(
     own = np.repeat([hashes.index(probe.hash) for probe in probes], len(AUDIT_VIEWS))
     ranks = (scores >= scores[np.arange(len(own)), own][:, None]).sum(1) - 1
     return np.array([average_precision(np.array([max(rank, 0)])) for rank in ranks]).reshape(len(probes), -1).mean(1)
-
-
-def _small(read: Callable[[], bytes]) -> Image:
-    return load(read(), examples.FIT)
 
 
 def _precision(contents: list[str], wanted: str) -> float:

@@ -16,8 +16,9 @@ from agem.errors import AgemError, BadImage, NotAnImage, UsageError, describe
 from agem.images.colour import flatten, to_srgb, white_level
 from agem.images.shapes import Box, Preprocessing, Size
 
-MAX_PIXELS = 300_000_000
-MAX_JPEG2000_PIXELS = 110_000_000  # its decoder takes 19 bytes for each
+MAX_PIXELS = 250_000_000
+# These decoders take 8 to 19 bytes for each pixel, and so reach 2 GB sooner.
+_LOWER_LIMITS = {"AVIF": 225_000_000, "WEBP": 225_000_000, "JPEG2000": 105_000_000}
 MAX_BYTES = 1 << 30
 # Pillow knows more, but some run other programs (EPS) or take any bytes for a picture (TGA).
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF", "BMP", "JPEG2000", "PPM", "ICO")
@@ -50,7 +51,7 @@ def open_image(source: bytes | IO[bytes]) -> Image.Image:
         source = io.BytesIO(source)
     with _decoding():
         image = Image.open(source, formats=_formats())
-    limit = MAX_JPEG2000_PIXELS if image.format == "JPEG2000" else MAX_PIXELS
+    limit = _LOWER_LIMITS.get(image.format or "", MAX_PIXELS)
     if image.width * image.height > limit:
         raise BadImage(f"{image.width} x {image.height} pixels is over the limit of {limit:,}")
     return image
@@ -197,6 +198,7 @@ def _formats() -> list[str]:
         pillow_heif.register_heif_opener()
     Image.init()
     Image.MAX_IMAGE_PIXELS = None  # `open_image` applies our own limit
+    Image.core.set_block_size(64 << 20)  # glibc keeps smaller blocks when they are freed, for each thread
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors write megabytes of XMP
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # remarks on metadata
     return [name for name in FORMATS if name in Image.OPEN]
