@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from agem.images import views
-from agem.search import geometry
+from agem.search import blas, geometry
 from agem.search.rerank import NAMES, rerank
 from tests.test_whitening import unit
 
@@ -80,3 +81,17 @@ def test_geometry_matches_a_warped_view_and_not_a_stranger():
         geometry.local_features(textured(1)), [*map(geometry.local_features, candidates), None]
     )
     assert counts[0] > 40 and counts[1] < 12 and not counts[2:].any()
+
+
+def test_overlapping_searches_leave_numpys_threads_as_they_were():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool.get("threading_layer") == "pthreads"}
+
+    with threadpool_limits(2, "blas"):
+        first, second = blas.single_threaded(), blas.single_threaded()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert 1 in threads()
+        second.__exit__(None, None, None)
+        assert threads() == {2}

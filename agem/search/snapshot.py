@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +19,7 @@ from agem.folder import locate, read_file
 from agem.images.loader import MAX_BYTES, load
 from agem.images.shapes import Box, Preprocessing
 from agem.index.sharded import Hits, ShardedIndex
-from agem.search import geometry
+from agem.search import blas, geometry
 from agem.search import rerank as reranking
 from agem.sources.source import Source
 from agem.store import catalogue, snapshots
@@ -72,12 +72,14 @@ class Searcher:
             return []
         fit = self.snapshot.encoder.preprocessing
         pictures = ahead(lambda image: load_query(image, fit, box), images, min(len(images), cpu_count()))
-        queries = self._projection.apply(self._extractor.embed_all(pictures))
-        hits = self._index.search(queries, k if method == "none" else max(k, reranking.SHORTLIST))
-        return [
-            self._results(hits, row, k, method, queries[row], lambda image=image: load_query(image, geometry.FIT, box))  # type: ignore[misc]
-            for row, image in enumerate(images)
-        ]
+        raw = self._extractor.embed_all(pictures)
+        with blas.single_threaded():
+            queries = self._projection.apply(raw)
+            hits = self._index.search(queries, k if method == "none" else max(k, reranking.SHORTLIST))
+            return [
+                self._results(hits, row, k, method, queries[row], partial(load_query, image, geometry.FIT, box))
+                for row, image in enumerate(images)
+            ]
 
     def picture(self, path: str, fit: Preprocessing) -> Image.Image | None:
         """An indexed photo, if the source can be reached from here."""
