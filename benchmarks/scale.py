@@ -121,12 +121,18 @@ def main() -> None:
         for name, (seconds, memory, times) in nights.items()
     ]
     _, small, full, idle, grown = nights.values()
-    rest = sum(seconds for stage, seconds in grown[2].items() if stage not in ("ingest", "extract"))
+    rest, full_rest = (
+        sum(seconds for stage, seconds in night[2].items() if stage not in ("ingest", "extract"))
+        for night in (grown, full)
+    )
     growth, fastest_growing = max((full[2][stage] / small[2][stage], stage) for stage in stages if full[2][stage] > 0.5)
     print(machine(), table(("Night", "s", "Peak GB", *stages), rows), sep="\n\n")
     print(f"nothing new: {idle[0] / (listing + prefect):.2f}x listing ({listing:.1f} s) and Prefect ({prefect:.1f} s)")
     print(f"0.1% new: wrote {written:.2%} of the store")
-    print(f"0.1% new, apart from listing and extraction: {rest / full[2]['index']:.1%} of the full index stage")
+    print(
+        f"0.1% new, apart from listing and extraction: {rest:.2f} s, {rest / full[2]['index']:.1%} of the first "
+        f"night's index stage, {rest / full_rest:.1%} of the same stages, {rest / full[0]:.1%} of the whole"
+    )
     print(f"tenfold photos: {fastest_growing} grew most, {growth:.1f}x")
     print(f"search: {search:.1f} s, {search / loading:.2f}x importing torch and loading the model ({loading:.1f} s)")
     timings = [(f"`{name}`", *(f"{each[name]:.2g}" for each in commands.values())) for name in commands[count]]

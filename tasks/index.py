@@ -1,5 +1,6 @@
 """Index: one task for each new FAISS shard, all from one trained template."""
 
+from agem.evaluation.audit import read_audit
 from agem.index import building, updating
 from agem.index.updating import IndexPlan
 from agem.store import catalogue
@@ -8,6 +9,8 @@ from agem.store.manifest import Index, IndexShard, Table, Whitening
 from agem.tasks.collect import Collection
 from agem.tasks.run import Run, shard_task, stage
 from agem.whitening.projection import Projection
+
+_SLIGHT_CHANGE = 0.01
 
 
 class IndexJob:
@@ -50,13 +53,10 @@ def index_shard(job: IndexJob) -> IndexShard:
 
 @stage("tune-index", timed_as="index")
 def tune_index(run: Run, plan: IndexPlan, shards: list[IndexShard]) -> Index:
-    index, live = plan.completed(shards), run.live
-    same_settings = live is not None and live.config["index"] == run.config.index.model_dump(mode="json")
-    if live and same_settings and index == live.index:
-        return index
-    return updating.tuned(
-        run.store,
-        index,
-        run.config.index,
-        afresh=not (live and same_settings and index.template == live.index.template),
-    )
+    index, live, settings = plan.completed(shards), run.live, run.config.index
+    if not live or live.config["index"] != settings.model_dump(mode="json") or index.template != live.index.template:
+        return updating.tuned(run.store, index, settings, afresh=True)
+    changed = index.size + live.index.size - 2 * plan.kept.size  # added and removed
+    audit = read_audit(run.store, live)
+    holds = changed < _SLIGHT_CHANGE * index.size and audit and audit.index.recall >= settings.recall
+    return index if holds or index == live.index else updating.tuned(run.store, index, settings, afresh=False)

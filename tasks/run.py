@@ -94,6 +94,7 @@ class Run:
                 "`agem rollback --unpin` lifts the pin."
             )
         self.base = salvage(self.store, self.live)
+        self.store.hold([*self.base.catalogue.parts, *self.base.descriptors.locators])  # most stages read them
         if self.base.lost:
             self.note(f"Rebuilding after the loss of {len(self.base.lost)} files, such as {min(self.base.lost)}.")
         self.record.config = self.config.model_dump(mode="json")

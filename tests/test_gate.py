@@ -58,7 +58,9 @@ def test_shuffled_ids_are_refused(world, monkeypatch):
     world.add(range(4)).run()
     fill = vectors.fill
     monkeypatch.setattr(
-        vectors, "fill", lambda template, blocks: fill(template, ((np.roll(ids, 1), block) for ids, block in blocks))
+        vectors,
+        "fill",
+        lambda template, blocks, *exact: fill(template, ((np.roll(ids, 1), block) for ids, block in blocks), *exact),
     )
     assert "ids are shuffled" in failed(world.add(range(4, 10)).refused())["ids"]
 

@@ -9,9 +9,11 @@ import pytest
 import agem
 from agem.errors import AgemError
 from agem.folder import Folder
+from agem.index import recall
 from agem.operations.export import export
 from agem.sources.source import Source
 from agem.store import catalogue
+from agem.store.files import Store
 from tests.support.photos import encoded, jpeg, photo
 from tests.support.world import World
 
@@ -67,6 +69,29 @@ def test_each_new_file_is_read_once(world, reads):
     shown_in_the_report = {result.name for example in record.audit.index.worst for result in example.results}
     assert len(reads) == 13 and {count for path, count in reads.items() if path not in shown_in_the_report} == {1}
     assert record.embedded == 12
+
+
+def test_a_night_fetches_the_catalogue_and_the_locator_once(world, monkeypatch):
+    world.add(range(8)).run()
+    live, fetched, get = world.live, Counter(), Store.get
+    monkeypatch.setattr(Store, "get", lambda self, artifact: fetched.update([artifact.path]) or get(self, artifact))
+    world.add([8]).run()
+    assert [fetched[table.path] for table in (*live.catalogue.parts, *live.descriptors.locators)] == [1, 1]
+
+
+def test_a_slight_change_is_tuned_for_only_if_recall_fell_short(world, monkeypatch):
+    monkeypatch.setattr("agem.tasks.index._SLIGHT_CHANGE", 0.1)
+    with monkeypatch.context() as patch:
+        patch.setattr(recall, "tune", lambda *_: 1)
+        first = world.add(range(40)).run("index.factory=IVF8,Flat", "gate.min_recall=0")
+    assert first.audit.index.recall < 0.95 <= world.add([40]).run().audit.index.recall
+
+    tunings, tune = [], recall.tune
+    monkeypatch.setattr(recall, "tune", lambda *arguments: tunings.append(1) or tune(*arguments))
+    world.add([41]).run()
+    assert not tunings
+    world.add(range(42, 50)).run()
+    assert tunings
 
 
 def test_new_settings_re_extract_nothing_and_a_new_model_everything(world, other_weights, tiny):

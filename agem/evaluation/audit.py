@@ -59,16 +59,11 @@ class Auditor:
         store, candidate = self.store, self.candidate
         describer, projection = self._describer(candidate), self._projection(candidate)
         photos = catalogue.photos(store, candidate.catalogue, ["id", "hash", "path"])
-        descriptors, index = (DescriptorSet(store, candidate.descriptors), ShardedIndex.open(store, candidate.index))
-        shards = candidate.index.shards
-        new = [shard for shard in shards if not self.live or shard not in self.live.index.shards]
-        problems = integrity.missing_ids(photos, descriptors, index) or integrity.shuffled_ids(
-            photos, descriptors, projection, index, candidate.index.template, new
-        )
+        index, shards = ShardedIndex.open(store, candidate.index), candidate.index.shards
         means = [store.table(shard.mean)["mean"].to_numpy() for shard in shards]
         audit = IndexAudit(
-            id_problems=problems,
-            recall=recall.measure(index, recall.read_truth(store, candidate.index).half(0)),
+            id_problems=self._id_problems(photos, projection, index),
+            recall=recall.measure(index, recall.read_truth(store, candidate.index)),
             non_finite=sum(shard.non_finite for shard in shards),
             collapsed=views.is_collapsed(describer),
             drift=projection.drift(np.average(means, 0, [shard.entries.rows for shard in shards])) if shards else 0.0,
@@ -81,6 +76,13 @@ class Auditor:
         by_view = dict(zip(AUDIT_VIEWS, precisions.mean(0).tolist(), strict=True))
         return audit.model_copy(
             update={"view_map": float(precisions.mean()), "views": by_view, "probes": len(precisions), "worst": worst}
+        )
+
+    def _id_problems(self, photos: pl.DataFrame, projection: Projection, index: ShardedIndex) -> list[str]:
+        descriptors, stored = DescriptorSet(self.store, self.candidate.descriptors), self.candidate.index
+        new = [shard for shard in stored.shards if not self.live or shard not in self.live.index.shards]
+        return integrity.missing_ids(photos, descriptors, index) or integrity.shuffled_ids(
+            photos, descriptors, projection, index, stored.template, new
         )
 
     def _benchmark(self, name: str, benchmark: Benchmark) -> tuple[BenchmarkResult, BenchmarkChange | None]:

@@ -16,16 +16,14 @@ _ROUNDING = 0.02
 
 
 def missing_ids(photos: pl.DataFrame, descriptors: DescriptorSet, index: ShardedIndex) -> list[str]:
-    entries = index.live_positions()
+    wanted, held = photos["id"].to_numpy(), index.live_positions()["id"].to_numpy()
     counts = {
         "photos of the catalogue have no descriptor: a descriptor shard is missing": len(
-            photos.join(descriptors.locator, on="hash", how="anti")
+            photos.select("hash").join(descriptors.locator, on="hash", how="anti")
         ),
-        "photos of the catalogue are not in the index: an index shard is missing": len(
-            photos.join(entries, on="id", how="anti")
-        ),
-        "ids in the index are not in the catalogue": len(entries.join(photos, on="id", how="anti")),
-        "ids are in the index twice": len(entries) - entries["id"].n_unique(),
+        "photos of the catalogue are not in the index: an index shard is missing": (~np.isin(wanted, held)).sum(),
+        "ids in the index are not in the catalogue": (~np.isin(held, wanted)).sum(),
+        "ids are in the index twice": (np.diff(np.sort(held)) == 0).sum(),
     }
     return [f"{count:,} {problem}" for problem, count in counts.items() if count]
 

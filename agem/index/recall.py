@@ -26,10 +26,6 @@ class Truth:
     neighbours: list[tuple[np.ndarray, np.ndarray]]
     """For each query, the ids and cosines of the nearest live entries other than itself."""
 
-    def half(self, which: int) -> "Truth":
-        """One half tunes the index and the other audits it."""
-        return Truth(self.ids[which::2], self.queries[which::2], self.neighbours[which::2])
-
 
 def read_truth(store: Store, index: Index) -> Truth:
     queries = store.table(index.template.queries).with_row_index("query")

@@ -82,7 +82,7 @@ def tuned(store: Store, index: Index, settings: IndexConfig, *, afresh: bool) ->
     """Unless `afresh`, nprobe only rises, so results do not wander from night to night."""
     if settings.nprobe or index.template.factory == design.EXACT:
         return index.model_copy(update={"nprobe": settings.nprobe or 1})
-    truth = recall.read_truth(store, index).half(1)
+    truth = recall.read_truth(store, index)
     nprobe = recall.tune(ShardedIndex.open(store, index), truth, settings.recall, 1 if afresh else index.nprobe)
     return index.model_copy(update={"nprobe": nprobe})
 

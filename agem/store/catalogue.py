@@ -44,7 +44,7 @@ def unusable(store: Store, catalogue: Catalogue) -> list[Unusable]:
 
 
 def apply(rows: pl.DataFrame, delta: pl.DataFrame) -> pl.DataFrame:
-    kept = rows.join(delta.select("id"), on="id", how="anti", maintain_order="left")
+    kept = rows.filter(~pl.col("id").is_in(delta["id"].implode()))
     return pl.concat([kept, delta.filter(pl.col("status") != REMOVED)])
 
 

@@ -52,6 +52,7 @@ class Store:
         self.folder = Folder(url)
         self.url = self.folder.url
         self._checked: set[Artifact] = set()
+        self._held: dict[Artifact, pl.DataFrame | None] = {}
         self._cache = Folder(str(cache_folder() / "stores" / fingerprint(self.url)))
 
     def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
@@ -94,7 +95,15 @@ class Store:
         return data
 
     def table(self, artifact: Artifact, columns: list[str] | None = None) -> pl.DataFrame:
-        return pl.read_parquet(self.get(artifact), columns=columns)
+        if artifact not in self._held:
+            return pl.read_parquet(self.get(artifact), columns=columns)
+        if (frame := self._held[artifact]) is None:
+            frame = self._held[artifact] = pl.read_parquet(self.get(artifact))
+        return frame.select(columns or frame.columns)
+
+    def hold(self, tables: Iterable[Artifact]) -> None:
+        """Keep these tables in memory once they have been read, and let go of any others."""
+        self._held = dict.fromkeys(tables)
 
     def local_file(self, artifact: Artifact) -> Path:
         """A checked file on this machine, for memory mapping. Remote artifacts are cached."""
