@@ -10,8 +10,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from agem import metrics
-from agem.encoders.cached import Describer
+from agem.config.schema import ExtractConfig
+from agem.encoders.cached import Describer, PhotoSet
 from agem.evaluation import protocol, ranking
+from agem.evaluation.benchmark import open_benchmark
+from agem.evaluation.scoring import Trial
+from agem.store.files import Store
 from tests.support.photos import jpeg, photo
 from tests.test_whitening import unit
 
@@ -102,6 +106,27 @@ def test_queries_are_cropped_and_descriptors_cached(cli, revisited, tiny, monkey
     assert (first["hard"]["map"], first["easy"]["map"], first["partial"]) == (1, None, False)
     monkeypatch.setattr(Describer, "_embed", None)
     assert cli("evaluate", revisited, "--json", sets=tiny).json == first
+
+
+def test_photos_of_the_collection_are_embedded_again_only_if_cropped_or_turned(world, revisited, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo(77).save(revisited / "jpg/d0.jpg", exif=exif)
+    for file in (revisited / "jpg").iterdir():
+        world.source.write(file.name, file.read_bytes())
+    world.run()
+    live, benchmark = world.live, open_benchmark(str(revisited))
+    elsewhere = Store(shutil.copytree(world.store.url, f"{world.root}/copy"))
+    expected = Trial(Describer(elsewhere, live.encoder, ExtractConfig()), benchmark)
+
+    decoded, picture = [], PhotoSet.picture
+    monkeypatch.setattr(
+        PhotoSet, "picture", lambda self, at, *rest: decoded.append(self.files["path"][at]) or picture(self, at, *rest)
+    )
+    trial = Trial(Describer(world.store, live.encoder, ExtractConfig(), live.descriptors), benchmark)
+    assert sorted(decoded) == sorted(["d0.jpg", *benchmark.queries.files["path"]])
+    np.testing.assert_allclose(trial.database, expected.database, atol=2e-3)
+    np.testing.assert_allclose(trial.queries, expected.queries, atol=2e-3)
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda file: file.write_bytes(b"junk")])

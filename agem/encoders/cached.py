@@ -1,7 +1,8 @@
 """Descriptors of photos outside the collection, cached in the store by fingerprint."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -13,12 +14,12 @@ from agem.config.schema import ExtractConfig
 from agem.encoders.loading import shared_extractor
 from agem.errors import AgemError, BadImage, ReadError
 from agem.hashing import content_hash
-from agem.images.loader import load
+from agem.images.loader import is_stored_upright, load
 from agem.images.shapes import Box, Preprocessing
 from agem.sources.source import Source
 from agem.store import descriptors
 from agem.store.files import Store, work_key
-from agem.store.manifest import Encoder, Table
+from agem.store.manifest import Descriptors, Encoder, Table
 
 _CHUNK = 1024
 _READERS = 8
@@ -43,6 +44,10 @@ class PhotoSet:
         return load(
             data or self.read(position), fit, self.boxes[position] if self.boxes else None, as_stored=self.as_stored
         )
+
+    def is_seen_as_indexed(self, position: int, data: bytes) -> bool:
+        """Whole and upright, as the collection's photos are."""
+        return not (self.boxes and self.boxes[position]) and (not self.as_stored or is_stored_upright(data))
 
     def state(self, start: int = 0, stop: int | None = None) -> list[object]:
         """Changes whenever a descriptor of these photos would."""
@@ -72,6 +77,8 @@ class Describer:
     store: Store
     encoder: Encoder
     settings: ExtractConfig
+    collection: Descriptors = field(default_factory=Descriptors)
+    """This encoder's descriptors of the collection, which spare embedding a photo that is in both."""
 
     def describe(self, photos: PhotoSet, title: str) -> Described:
         chunks = list(self.chunks(photos, title))
@@ -97,22 +104,37 @@ class Describer:
         extractor = shared_extractor(self.store, self.encoder, self.settings, total)
         hashes: list[str | None] = [None] * len(positions)
         vectors = np.zeros((len(positions), extractor.network.channels), np.float32)
+        reused: dict[int, str] = {}
+        collection, known = self._collection
 
         def decode(position: int) -> tuple[int, Image] | None:
+            row, picture = position - positions.start, None
             try:
                 data = photos.read(position)
-                picture = photos.picture(position, self.encoder.preprocessing, data)
+                content = content_hash(data)
+                if content in known and photos.is_seen_as_indexed(position, data):
+                    reused[row] = content
+                else:
+                    picture = photos.picture(position, self.encoder.preprocessing, data)
             except BadImage:
                 return None
             except ReadError as error:
                 raise ReadError(f"{photos.source.url}/{photos.files['path'][position]} {error}") from error
-            hashes[position - positions.start] = content_hash(data)
-            return position - positions.start, picture
+            hashes[row] = content
+            return (row, picture) if picture else None
 
         for row, vector in extractor.embed(filter(None, ahead(decode, positions, _READERS))):
             vectors[row] = require_finite(vector, photos.files["path"][positions[row]])
             advance(1)
+        if reused:
+            vectors[list(reused)] = collection.gather(list(reused.values()))
+            advance(len(reused))
         return descriptors.write_shard(self.store, pl.Series(hashes, dtype=pl.String), vectors, "cache")
+
+    @cached_property
+    def _collection(self) -> tuple[descriptors.DescriptorSet, descriptors.Contents]:
+        stored = descriptors.DescriptorSet(self.store, self.collection)
+        return stored, descriptors.Contents(stored.locator["hash"])
 
 
 def require_finite(vector: np.ndarray, path: str) -> np.ndarray:

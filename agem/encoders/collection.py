@@ -32,7 +32,7 @@ class KnownContents:
 
     def __init__(self, store: Store, identity: str, stored: Descriptors) -> None:
         self._store, self._identity, self._lock = store, identity, threading.Lock()
-        self._stored = descriptors.DescriptorSet(store, stored).locator["hash"].sort().rechunk()
+        self._stored = descriptors.Contents(descriptors.DescriptorSet(store, stored).locator["hash"])
         self._receipts: set[str] = set()
         self._finished: set[str] = set()
 
@@ -46,8 +46,7 @@ class KnownContents:
         return self
 
     def __contains__(self, content: str) -> bool:
-        at = self._stored.search_sorted(content)
-        return content in self._finished or (at < len(self._stored) and self._stored[at] == content)
+        return content in self._finished or content in self._stored
 
 
 _known: dict[str, KnownContents] = {}

@@ -165,7 +165,7 @@ class Auditor:
         return not self.store.lost(artifact for part in parts for artifact in part.artifacts())
 
     def _describer(self, snapshot: Snapshot) -> Describer:
-        return Describer(self.store, snapshot.encoder, self.config.extract)
+        return Describer(self.store, snapshot.encoder, self.config.extract, snapshot.descriptors)
 
     def _projection(self, snapshot: Snapshot) -> Projection:
         return Projection.read(self.store, snapshot.whitening)

@@ -20,7 +20,7 @@ from agem.evaluation.scoring import Trial
 from agem.folder import locate, read_file
 from agem.store import leases, snapshots
 from agem.store.files import Store, cache_folder
-from agem.store.manifest import Encoder, Snapshot
+from agem.store.manifest import Descriptors, Encoder, Snapshot
 from agem.whitening.projection import Projection
 
 
@@ -70,7 +70,8 @@ def score_encoder(dataset: str, store_url: str | None, model: str | None, choice
 
 def _score(store: Store, config: Config, benchmark: Benchmark, snapshot: Snapshot | None) -> BenchmarkResult:
     encoder = snapshot.encoder if snapshot else _encoder(store, config, benchmark)
-    trial = Trial(Describer(store, encoder, config.extract), benchmark, config.evaluate.partial)
+    describer = Describer(store, encoder, config.extract, snapshot.descriptors if snapshot else Descriptors())
+    trial = Trial(describer, benchmark, config.evaluate.partial)
     if snapshot:
         projection, text = Projection.read(store, snapshot.whitening), snapshot.whitening.description
     else:

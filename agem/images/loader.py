@@ -93,17 +93,26 @@ def load_measured(
 
 
 def upright_size(data: bytes) -> Size:
-    """From the header alone, except that a PNG's orientation may follow its pixels."""
-    image = open_image(data)
-    with _decoded_pixels.hold(math.prod(image.size) if image.format == "PNG" else 0), closing(image):
-        turn = None if image.format == "TIFF" else _TURNS.get(_orientation(image))
-    return image.size if turn is None else _turned(image.size, turn)
+    size, turn = _size_and_turn(data)
+    return size if turn is None else _turned(size, turn)
+
+
+def is_stored_upright(data: bytes) -> bool:
+    """Whether `as_stored` makes no difference to this file."""
+    return _size_and_turn(data)[1] is None
 
 
 def to_jpeg(image: Image.Image, quality: int) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=quality)
     return buffer.getvalue()
+
+
+def _size_and_turn(data: bytes) -> tuple[Size, Image.Transpose | None]:
+    """From the header alone, except that a PNG's orientation may follow its pixels."""
+    image = open_image(data)
+    with _decoded_pixels.hold(math.prod(image.size) if image.format == "PNG" else 0), closing(image):
+        return image.size, None if image.format == "TIFF" else _TURNS.get(_orientation(image))
 
 
 def _resized(image: Image.Image, whole: Size, fit: Preprocessing, box: Box | None) -> Image.Image:

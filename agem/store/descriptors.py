@@ -28,6 +28,17 @@ def read_shard(store: Store, shard: Table) -> tuple[pl.Series, np.ndarray]:
     return frame["hash"], frame["descriptor"].to_numpy()
 
 
+class Contents:
+    """Hashes to look up one at a time, in a fraction of a Python set's memory."""
+
+    def __init__(self, hashes: pl.Series) -> None:
+        self._sorted = hashes.sort().rechunk()
+
+    def __contains__(self, content: str) -> bool:
+        at = self._sorted.search_sorted(content)
+        return at < len(self._sorted) and self._sorted[at] == content
+
+
 class DescriptorSet:
     """A snapshot's descriptors, open for look-ups."""
 
