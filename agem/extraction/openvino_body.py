@@ -57,7 +57,11 @@ def quantise(network: Network, stemmed: Sequence[Tensor]) -> Graph:
     rich.reconfigure(quiet=True)  # NNCF draws its bars on the shared console, which is stdout
     samples = nncf.Dataset([_laid_out(tensor).numpy() for tensor in stemmed])
     kind = nncf.ModelType.TRANSFORMER if network.architecture.patch else None
-    model = nncf.quantize(_convert(network), samples, subset_size=len(stemmed), model_type=kind)
+    # Full 8-bit weights saturate on CPUs without VNNI, so a stored graph's descriptors would depend on the machine.
+    portable = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    model = nncf.quantize(
+        _convert(network), samples, subset_size=len(stemmed), model_type=kind, advanced_parameters=portable
+    )
     with tempfile.TemporaryDirectory() as folder:
         xml = Path(folder) / "body.xml"
         openvino.save_model(model, xml, compress_to_fp16=False)
