@@ -20,6 +20,8 @@ Result = TypeVar("Result")
 RETRY_PAUSES = (0.2, 1.0, 3.0)
 PARTIAL_PREFIX = ".partial-"
 STORE_MARKER = ".agem-store"
+_IN_PARTS_BYTES = 50 << 20
+_S3_CONNECTIONS = 256  # botocore's 10 would hold back `extract.readers`
 
 
 def locate(url: str) -> str:
@@ -39,6 +41,12 @@ def retrying(action: Callable[[], Result]) -> Result:
         except Exception:
             time.sleep(pause)
     return action()
+
+
+def fetch(fs: Any, path: str, size: int = 0) -> bytes:
+    """Unless told not to, s3fs spends a request on asking whether the file is large enough to fetch in parts."""
+    options = {"max_concurrency": 1} if "s3" in fs.protocol and size <= _IN_PARTS_BYTES else {}
+    return retrying(lambda: fs.cat_file(path, **options))
 
 
 def read_file(url: str, most_bytes: int | None = None) -> bytes:
@@ -73,8 +81,8 @@ class Folder:
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}"
 
-    def read(self, name: str) -> bytes:
-        return retrying(lambda: self.fs.cat_file(self.path(name)))
+    def read(self, name: str, size: int = 0) -> bytes:
+        return fetch(self.fs, self.path(name), size)
 
     def size(self, name: str) -> int | None:
         try:
@@ -116,6 +124,9 @@ def _filesystem(url: str) -> tuple[Any, str]:
     if "://" not in url:
         return LocalFileSystem(), Path(url).as_posix()
     options: dict[str, Any] = {"use_listings_cache": False}
+    if url.startswith("s3://"):
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS} | configured
     if url.startswith("s3://") and (public := conceal(url)) != url:
         key, _, secret = url.removeprefix("s3://").removesuffix(public.removeprefix("s3://")).partition(":")
         options |= {"key": unquote(key), "secret": unquote(secret.removesuffix("@"))}

@@ -1,8 +1,10 @@
 import os
 
+import fsspec
 import polars as pl
 import pytest
 
+from agem.config.schema import ExtractConfig
 from agem.errors import AgemError, BadImage, UsageError
 from agem.sources.inventory import read_inventory
 from agem.sources.labels import read_labelled
@@ -108,3 +110,19 @@ def test_inventories(folder):
     assert read_inventory(str(folder / "list.txt"), source).files.sort("path").equals(source.list().files.sort("path"))
     (folder / "full.csv").write_text('Key;Size;ETag\nnot/looked/up.jpg;12;"""abc"""\n')
     assert read_inventory(str(folder / "full.csv"), source).files.rows() == [("not/looked/up.jpg", 12, "abc")]
+
+
+def test_a_photo_in_a_bucket_costs_one_request(bucket, monkeypatch):
+    source, requests = Source(bucket), []
+    source.folder.write("0.jpg", jpeg(0))
+    call = source.folder.fs._call_s3
+    monkeypatch.setattr(source.folder.fs, "_call_s3", lambda name, **what: requests.append(name) or call(name, **what))
+    assert source.read("0.jpg", len(jpeg(0))) == jpeg(0)
+    assert requests == ["get_object"]
+
+
+def test_a_bucket_has_a_connection_for_each_reader_and_keeps_the_users_settings(bucket, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": {"s3": {"addressing_style": "path"}}})
+    config = Source(bucket).folder.fs.s3.meta.config
+    assert config.max_pool_connections >= ExtractConfig().readers
+    assert config.s3["addressing_style"] == "path"

@@ -16,7 +16,7 @@ import polars as pl
 
 from agem.concurrency import ahead
 from agem.errors import AgemError, ReadError, describe
-from agem.folder import STORE_MARKER, Folder, retrying
+from agem.folder import STORE_MARKER, Folder, fetch, retrying
 from agem.images.loader import check_bytes, open_image
 from agem.privacy import redact
 from agem.sources import names
@@ -78,7 +78,7 @@ class Source:
             if size > _HEADER_FIRST_BYTES:
                 with fs.open(location, "rb") as stream:
                     open_image(stream)
-            return retrying(lambda: fs.cat_file(location))
+            return fetch(fs, location, size)
         except AgemError:
             raise
         except Exception as error:

@@ -87,7 +87,7 @@ class Store:
 
     def get(self, artifact: Artifact) -> bytes:
         try:
-            data = self.folder.read(artifact.path)
+            data = self.folder.read(artifact.path, artifact.size)
         except FileNotFoundError:
             raise DamagedArtifact(artifact.path, "missing") from None
         if checksum(data) != artifact.sha256:
