@@ -1,8 +1,8 @@
+import gc
 import json
 import os
 import sys
 import tempfile
-import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +23,7 @@ def pytest_configure(config):
         return
     from agem.flows import server
 
+    gc.set_threshold(100_000)  # as the command line does
     stack = ExitStack()
     config.add_cleanup(stack.close)
     scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="agem-tests-"))
@@ -72,11 +73,16 @@ def labelled(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bucket():
+def new_bucket():
     from tests.support.servers import s3_server
 
-    with s3_server() as url:
-        yield url
+    with s3_server() as create:
+        yield create
+
+
+@pytest.fixture
+def bucket(new_bucket):
+    return new_bucket()
 
 
 @pytest.fixture
@@ -91,7 +97,7 @@ def anywhere(request, tmp_path, tiny):
     """The same behaviour is asked of a folder and of a bucket."""
     from tests.support.world import World
 
-    root = tmp_path if request.param == "local" else f"{request.getfixturevalue('bucket')}/{uuid.uuid4().hex}"
+    root = tmp_path if request.param == "local" else f"{request.getfixturevalue('bucket')}/world"
     return World(root, tiny)
 
 

@@ -139,7 +139,6 @@ def fail_writes(world, stride=1):
 
 def main():
     from agem.flows import server
-    from agem.folder import Folder
     from tests.support.servers import s3_server
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -147,20 +146,18 @@ def main():
     parser.add_argument("--on", nargs="+", choices=["local", "s3"], default=["local", "s3"])
     parser.add_argument("--no-faults", action="store_true")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, s3_server() as bucket, server.for_one_run():
+    with tempfile.TemporaryDirectory() as folder, s3_server() as new_bucket, server.for_one_run():
         from tests.support.photos import tiny_settings, write_tiny_weights
         from tests.support.world import World
 
         settings = tiny_settings(write_tiny_weights(Path(folder) / "tiny.safetensors"))
         for name in options.on:
-            root = bucket if name == "s3" else folder
-            # In rounds on fresh stores: the S3 server slows down as a bucket fills.
+            root = new_bucket if name == "s3" else lambda: folder
             for start in range(0, options.kills, _ROUND):
                 kills = min(_ROUND, options.kills - start)
-                print(name, kill_runs(World(f"{root}/kills{start}", settings), kills, seed=start), flush=True)
-                Folder(root).fs.rm(Folder(root).path(f"kills{start}"), recursive=True)
+                print(name, kill_runs(World(f"{root()}/kills{start}", settings), kills, seed=start), flush=True)
             if not options.no_faults:
-                print(name, fail_writes(World(f"{root}/faults", settings)), flush=True)
+                print(name, fail_writes(World(f"{root()}/faults", settings)), flush=True)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_a_librarys_exception_is_scrubbed():
 def test_no_credential_is_written_anywhere(cli, bucket, tiny):
     world = World(f"{bucket}/private", tiny).add(range(3))
     world.source.write("list.txt", b"0.jpg\n1.jpg")
-    root = f"s3://KEY:{SECRET}@bucket/private"
+    root = world.root.replace("s3://", f"s3://KEY:{SECRET}@")
     said = ""
     for source, code in (("photos", 0), ("absent", 2)):
         result = cli(
@@ -57,7 +57,7 @@ def test_no_credential_is_written_anywhere(cli, bucket, tiny):
             client.request("POST", f"/{kind}/filter", json={"sort": sort}).text
             for kind, sort in (("flow_runs", "START_TIME_DESC"), ("artifacts", "CREATED_DESC"))
         )
-    assert "s3://bucket/private/photos/list.txt" in said and "hunter2" not in said
+    assert f"{bucket}/private/photos/list.txt" in said and "hunter2" not in said
     assert not [name for name in world.store_files() if b"hunter2" in world.store.folder.read(name)]
 
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import contextmanager
 
 import httpx
@@ -46,7 +47,7 @@ def running(command, **options):
 
 @contextmanager
 def s3_server():
-    """Yields the URL of an empty bucket. The environment points every S3 client here, and nowhere else."""
+    """Yields a function that makes an empty bucket. The environment points every S3 client here, and nowhere else."""
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
     os.environ.update(
@@ -57,10 +58,16 @@ def s3_server():
         AWS_EC2_METADATA_DISABLED="true",
     )
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+
+    def new_bucket():
+        """The server slows down as a bucket fills, so none is used for long."""
+        name = uuid.uuid4().hex
+        httpx.put(f"{endpoint}/{name}").raise_for_status()
+        return f"s3://{name}"
+
     with running(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         wait_for(lambda: answers(f"{endpoint}/moto-api/"), "the S3 server")
-        httpx.put(f"{endpoint}/bucket").raise_for_status()
-        yield "s3://bucket"
+        yield new_bucket
 
 
 def user_environment(folder):
