@@ -41,9 +41,14 @@ def test_deleted_entries_never_return_and_k_still_do(factory, dead_share):
     assert (index.vectors(hits.positions[0]) * VECTORS[(hits.ids[0] - 3) // 7]).sum(1).min() > 0.8
 
 
+@pytest.fixture(params=[True, False], ids=["bf16", "fp32"])
+def either_precision(request, monkeypatch):
+    monkeypatch.setattr("agem.extraction.hardware.cpu_has_bf16", lambda: request.param)
+
+
 @pytest.mark.parametrize("lists", [32, 300])
 @pytest.mark.parametrize("shared", [0, 1, 30], ids=["spread", "leaning", "near-copies"])
-def test_bulk_filling_gives_the_index_that_faiss_would(lists, shared):
+def test_bulk_filling_gives_the_index_that_faiss_would(either_precision, lists, shared):
     data = unit(VECTORS + shared * VECTORS[0])
     template = vectors.train(f"RR32,IVF{lists},PQ16x4fs,Refine(SQ8)", 32, data).tobytes()
     blocks = [(np.arange(4000)[at : at + 1500] * 3, data[at : at + 1500]) for at in range(0, 4000, 1500)]
@@ -62,7 +67,7 @@ def test_bulk_filling_gives_the_index_that_faiss_would(lists, shared):
 
 
 @pytest.mark.parametrize("shared", [0, 1, 30], ids=["spread", "leaning", "near-copies"])
-def test_bulk_filling_misses_no_exact_neighbour(monkeypatch, shared):
+def test_bulk_filling_misses_no_exact_neighbour(either_precision, monkeypatch, shared):
     monkeypatch.setattr(vectors, "_MOST_CONTENDERS", 0.5)
     data = unit(VECTORS + shared * VECTORS[0])
     template, exact = vectors.train("RR32,IVF8,PQ16x4fs,Refine(SQ8)", 32, data), vectors.ExactNeighbours(data[:300], 8)

@@ -88,12 +88,9 @@ def build_shard(descriptors: DescriptorSet, projection: Projection, template: Te
 def _fastest_fill(factory: str, dimensions: int, rows: int) -> tuple[Callable[..., faiss.IndexIDMap], int]:
     """With the least rows that it should get at once."""
     if rows >= BULK_ROWS and design.is_usual(factory, dimensions) and not gpu.usable():
-        from agem.extraction.hardware import cpu_has_bf16  # on use: torch takes seconds to import
+        from agem.index import bulk  # on use: torch takes seconds to import
 
-        if cpu_has_bf16():
-            from agem.index import bulk
-
-            return bulk.fill, 512  # small products stay in the cache
+        return bulk.fill, 512  # small products stay in the cache
     return vectors.fill, 16_384  # fast-scan lists are repacked at each addition
 
 

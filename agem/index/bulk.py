@@ -1,6 +1,6 @@
-"""Filling a large shard of the default type, with bf16 matrix products and a look-up table for the PQ.
+"""Filling a large shard of the default type, with torch's matrix products and a look-up table for the PQ.
 
-FAISS's own `add` is fp32 throughout. Here it only stores the codes, and the result is an ordinary index.
+The products are bf16 where the CPU has it. FAISS only stores the codes, and the result is an ordinary index.
 """
 
 from collections.abc import Iterable
@@ -11,28 +11,28 @@ import torch
 from torch import Tensor
 
 from agem.concurrency import cpu_count
-from agem.extraction.hardware import one_core_each
+from agem.extraction.hardware import choose_dtype, one_core_each
 from agem.index.vectors import Block, ExactNeighbours
-
-# Each operand and the result are rounded to 8 bits, so no product of unit vectors is further off.
-_ROUNDING = 3 / 256 + 1e-4
 
 
 def fill(template: bytes, blocks: Iterable[Block], exact: ExactNeighbours) -> faiss.IndexIDMap:
     """As `vectors.fill`."""
-    encoder, queries = _Encoder(template), torch.tensor(exact.queries)
-    shared, rounded = queries @ encoder.centre, queries.bfloat16().T
+    dtype = choose_dtype("auto", torch.device("cpu"))
+    encoder, queries = _Encoder(template, dtype), torch.tensor(exact.queries)
+    shared, rounded, step = queries @ encoder.centre, queries.to(dtype).T, torch.finfo(dtype).eps
+    # Each operand and the result are off by half a step at most, so no product of unit vectors is further off.
+    rounding = 3 * step / 2 + 1e-4
 
     def contenders(offsets: Tensor) -> np.ndarray:
         """For each vector and query, whether their cosine may reach the query's bar."""
-        lead = shared - torch.from_numpy(exact.bars) + _ROUNDING * offsets.norm(dim=1).max()
-        biases = (lead + lead.abs() / 128).bfloat16()  # never rounded down
+        lead = shared - torch.from_numpy(exact.bars) + rounding * offsets.norm(dim=1).max()
+        biases = (lead + lead.abs() * step).to(dtype)  # never rounded down
         return _bits(torch.addmm(biases, offsets, rounded)) >= 0
 
     def encode(block: Block) -> tuple[np.ndarray, ...]:
         faiss.omp_set_num_threads(1)
         ids, vectors = block
-        offsets = torch.from_numpy(vectors).sub(encoder.centre).bfloat16()
+        offsets = torch.from_numpy(vectors).sub(encoder.centre).to(dtype)
         exact.add(ids, vectors, contenders(offsets))
         return ids, *encoder.encode(offsets)
 
@@ -40,7 +40,7 @@ def fill(template: bytes, blocks: Iterable[Block], exact: ExactNeighbours) -> fa
 
 
 class _Encoder:
-    def __init__(self, template: bytes) -> None:
+    def __init__(self, template: bytes, dtype: torch.dtype) -> None:
         self._index = faiss.deserialize_index(np.frombuffer(template, np.uint8))
         self._refined = faiss.downcast_index(self._index.index)
         self._lists = faiss.downcast_index(self._refined.base_index)
@@ -51,9 +51,9 @@ class _Encoder:
         # Rounding is relative, and descriptors can lie much closer to each other than to the origin.
         self.centre = centroids.mean(0)
         centroids -= self.centre
-        self._rotation, self._rotated_centre = rotation.bfloat16().T, rotation @ self.centre
+        self._rotation, self._rotated_centre = rotation.to(dtype).T, rotation @ self.centre
         lengths = centroids.square().sum(1)
-        self._centroids, self._biases = centroids.bfloat16().T, ((lengths.mean() - lengths) / 2).bfloat16()
+        self._centroids, self._biases = centroids.to(dtype).T, ((lengths.mean() - lengths) / 2).to(dtype)
         self._table = self._pq_of_byte_pairs()
 
     def encode(self, offsets: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -95,5 +95,5 @@ class _Encoder:
 
 
 def _bits(scores: Tensor) -> np.ndarray:
-    """bf16 as integers of the same sign, which NumPy scans several times faster than torch scans the floats."""
-    return scores.view(torch.int16).numpy()
+    """Floats as integers of the same sign, which NumPy scans several times faster than torch scans the floats."""
+    return scores.view(torch.int16 if scores.itemsize == 2 else torch.int32).numpy()
