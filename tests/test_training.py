@@ -193,6 +193,12 @@ def test_train_alone_resumes_from_the_store(cli, tmp_path, labelled, tiny, weak,
     )
 
 
+def test_training_that_gains_nothing_says_so(cli, tmp_path, labelled, tiny):
+    frozen = ["train.attention_rate=1e-12", "train.p_rate=1e-12", "train.epochs=1"]
+    said = cli("train", labelled, "--store", tmp_path, sets=[*tiny, *QUICK, *frozen]).out
+    assert "no epoch beat the starting model" in said and "To index with it" not in said
+
+
 def test_unlabelled_photos_train_on_their_own_views(world):
     record = world.add(range(16)).run("train.data=source", *QUICK, "train.epochs=1")
     assert (record.training.training_photos, record.training.validation_photos) == (12, 4)

@@ -83,7 +83,7 @@ def history(store: StoreUrl, as_json: AsJson = False) -> None:
             run.run,
             "forced" if run.forced else run.verdict,
             run.snapshot or "",
-            f"{run.images:,}",
+            f"{run.images:,}" if run.images else "",
             points(run.view_map),
             *(scores(run.metrics.get(name)) for name in names),
         )

@@ -92,7 +92,7 @@ def train(
             as_json,
             document,
         )
-    if record.training and not as_json:
+    if record.training and record.training.best_epoch and not as_json:
         output.say(f"To index with it, add: --set model.registered={record.training.model.fingerprint[:12]}")
 
 

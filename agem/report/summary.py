@@ -55,6 +55,8 @@ def facts(record: RunRecord) -> list[tuple[str, str]]:
         )
         if losses := [epoch.loss for epoch in training.epochs if epoch.loss is not None]:
             rows.append(("Loss", f"{losses[0]:.3f} in the first epoch, {losses[-1]:.3f} in the last"))
+        if not training.best_epoch:
+            rows.append(("Warning", "no epoch beat the starting model on the validation photos, so that one is kept"))
         rows += [("Warning", finding) for finding in training.findings]
     if adoption := record.adoption:
         outcome = "adopted" if adoption.adopted else "turned down"
