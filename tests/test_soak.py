@@ -8,5 +8,4 @@ def test_killed_runs(anywhere):
 
 
 def test_failing_writes(anywhere):
-    stride = 8 if anywhere.store.folder.is_local else 14  # a night takes twice as long on the S3 server
-    assert int(soak.fail_writes(anywhere, stride).split()[0]) >= 40 // stride
+    assert int(soak.fail_writes(anywhere, stride=8).split()[0]) >= 5
