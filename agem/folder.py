@@ -127,10 +127,10 @@ def _filesystem(url: str) -> tuple[Any, str]:
     if url.startswith("s3://"):
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS} | configured
-    if url.startswith("s3://") and (public := conceal(url)) != url:
-        key, _, secret = url.removeprefix("s3://").removesuffix(public.removeprefix("s3://")).partition(":")
-        options |= {"key": unquote(key), "secret": unquote(secret.removesuffix("@"))}
-        url = public
+        if (public := conceal(url)) != url:
+            key, _, secret = url.removeprefix("s3://").removesuffix(public.removeprefix("s3://")).partition(":")
+            options |= {"key": unquote(key), "secret": unquote(secret.removesuffix("@"))}
+            url = public
     try:
         return fsspec.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:

@@ -143,7 +143,7 @@ def _started(home: Path, listener: socket.socket, password: str, *, lasting: boo
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(lasting),
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": str(lasting),
-        # Nobody reads a temporary server's history, and writing it takes a core from the run.
+        # Nobody reads a temporary server's history, and writing it competes with the run.
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_ENABLED": str(lasting),
         "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": str(lasting),
         "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": str(lasting),

@@ -100,7 +100,7 @@ def _in_blocks(stream: Iterator[tuple[pl.DataFrame, np.ndarray]], rows: int) -> 
         ids.append(group["id"].to_numpy())
         raw.append(block)
         if sum(map(len, ids)) >= rows:
-            yield np.concatenate(ids), np.concatenate(raw) if len(raw) > 1 else block  # a copy costs a tenth of a fill
+            yield np.concatenate(ids), np.concatenate(raw)
             ids, raw = [], []
     if ids:
         yield np.concatenate(ids), np.concatenate(raw)
